@@ -1,0 +1,38 @@
+// Adam's two moments in 2 or 3 bytes. The Rust twin, with the reasons, is src/formats/moments.rs.
+
+const MOMENTS_GRADIENT_LIMIT = 15000.0;
+const SQUARES_FLOOR = 27u << 23u;
+const SQUARES_TOP = SQUARES_FLOOR + (1023u << 20u);
+const RATIO_RANGE = 20.0;
+
+fn ratio_scale(unit: f32, beta2: Decay, t: f32) -> f32 {
+    return unit * inverseSqrt(bias_correction(beta2, t));
+}
+
+fn decode_squares(code: u32) -> f32 {
+    return bitcast<f32>((code << 20u) + SQUARES_FLOOR);
+}
+
+fn encode_squares(squares: f32, noise: u32) -> u32 {
+    return (clamp(bitcast<u32>(squares), SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> 12u)) >> 20u;
+}
+
+fn ratio_codes(bits: u32) -> vec2f {
+    let largest = f32((1u << (bits - 1u)) - 1u);
+    return vec2f(largest, largest * (1.0 + 1.0 / RATIO_RANGE));
+}
+
+fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
+    let pole = ratio_codes(bits).y;
+    return f32(code) * unit / (pole - abs(f32(code)));
+}
+
+fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
+    let largest = ratio_codes(bits).x;
+    let pole = ratio_codes(bits).y;
+    let exact = min(pole * abs(mean) / (unit + abs(mean)), largest);
+    let below = floor(exact);
+    let up = f32(noise) * (0x1p-32f * pole - 0x1p-32f * exact) < (exact - below) * (pole - (below + 1.0));
+    let code = bitcast<u32>(select(below, below + 1.0, up)) | (bitcast<u32>(mean) & SIGN);
+    return bitcast<u32>(bitcast<f32>(code) + 12582912.0);
+}

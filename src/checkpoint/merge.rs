@@ -1,0 +1,88 @@
+#![cfg(not(target_family = "wasm"))]
+
+use std::path::Path;
+
+use super::file::{self, Container, size};
+use super::manifest::{Manifest, owner};
+use crate::state::chunks;
+use crate::{Error, Result};
+
+/// Joins the checkpoints of [shards](crate::Params::add_shard) into one of the whole tensors,
+/// which any number of shards, or one whole optimizer, can load.
+///
+/// The shards must come from the same step and cover each tensor once. Like a save, it streams,
+/// and leaves an old file at `whole` intact if it fails.
+pub fn merge(shards: &[impl AsRef<Path>], whole: impl AsRef<Path>) -> Result<()> {
+    let opened = shards.iter().map(|path| Container::open(file::open(path.as_ref())?));
+    let (mut files, manifests): (Vec<_>, Vec<_>) = opened.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+    let merged = merge_manifests(&manifests)?;
+
+    // For each array, where each file's part of it goes.
+    let (mut declared, mut parts) = (Vec::new(), Vec::new());
+    for name in files[0].metadata.offset_keys() {
+        let find = |manifest: &Manifest| {
+            let tensor =
+                manifest.optimizers.iter().find_map(|optimizer| optimizer.tensors.get(owner(&name)?));
+            tensor
+                .map(|tensor| (tensor.len, tensor.held()))
+                .ok_or_else(|| Error::Checkpoint(format!("`{name}` belongs to no tensor")))
+        };
+        let dtype = files[0].metadata.info(&name).map_or(safetensors::Dtype::U8, |info| info.dtype);
+        for (index, (file, manifest)) in files.iter().zip(&manifests).enumerate() {
+            let (_, held) = find(manifest)?;
+            file.expect(&name, dtype, held.end - held.start)?;
+            parts.push((name.clone(), size(dtype), index, held));
+        }
+        declared.push((name.clone(), dtype, find(&merged)?.0));
+    }
+
+    file::replace(whole.as_ref(), |sink| {
+        let (mut output, mut bytes) = (Container::create(sink, &merged, declared)?, Vec::new());
+        for (name, size, index, held) in parts {
+            for chunk in chunks(0..held.end - held.start, held.end - held.start) {
+                bytes.resize(((chunk.end - chunk.start) * size) as usize, 0);
+                files[index].read(&name, chunk.start, &mut bytes)?;
+                output.write(&name, held.start + chunk.start, &bytes)?;
+            }
+        }
+        output.finish()
+    })
+}
+
+fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
+    // All that is left of a manifest without its own shard's ranges and counts.
+    let common = |shard: &Manifest| {
+        let mut common = shard.clone();
+        for optimizer in &mut common.optimizers {
+            (optimizer.report.non_finite, optimizer.report.clamped) = (0, 0);
+            optimizer.tensors.values_mut().for_each(|tensor| tensor.shard = None);
+        }
+        common
+    };
+    let mut merged =
+        common(shards.first().ok_or_else(|| Error::Checkpoint("there are no shards to merge".into()))?);
+    if let Some(odd) = shards.iter().position(|shard| common(shard) != merged) {
+        return Err(Error::Checkpoint(format!("shard {odd} is from another run or step than shard 0")));
+    }
+    for (index, optimizer) in merged.optimizers.iter_mut().enumerate() {
+        for report in shards.iter().map(|shard| shard.optimizers[index].report) {
+            optimizer.report.non_finite = optimizer.report.non_finite.saturating_add(report.non_finite);
+            optimizer.report.clamped = optimizer.report.clamped.saturating_add(report.clamped);
+        }
+        for (name, tensor) in &optimizer.tensors {
+            let mut ranges: Vec<_> =
+                shards.iter().map(|shard| shard.optimizers[index].tensors[name].held()).collect();
+            ranges.sort_by_key(|range| (range.start, range.end));
+            let covered = ranges
+                .iter()
+                .try_fold(0, |end, range| (range.start == end && end <= range.end).then_some(range.end));
+            if covered != Some(tensor.len) {
+                return Err(Error::Checkpoint(format!(
+                    "the shards {ranges:?} do not cover the {} elements of `{name}` once",
+                    tensor.len
+                )));
+            }
+        }
+    }
+    Ok(merged)
+}

@@ -1,0 +1,284 @@
+use std::ops::Range;
+
+use super::compare::{Difference, Run, Tolerance};
+use super::{Packing, Place, Rig};
+use crate::formats::Remainder;
+use crate::plan::Plan;
+use crate::{Config, Dtype, Error, GuardConfig, ParamId, Params, Report, Result, Rule, StateFormat};
+
+/// Data repeats after this many elements, so that the reference is quick at any size. It is prime,
+/// so no stride of a kernel or a buffer hides behind it.
+const PERIOD: u64 = 4099;
+
+/// The elements compared at a time.
+const STRETCH: u64 = 1 << 18;
+
+/// Some steps on seeded random data, whose result is held against the reference.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Case<R> {
+    /// Starts each error message.
+    pub name: String,
+    /// The optimizer.
+    pub config: Config<R>,
+    /// Its tensors.
+    pub params: Params,
+    /// Their layout on a GPU. Default: separate.
+    pub packing: Packing,
+    /// Default: none.
+    pub guard: Option<GuardConfig>,
+    /// Default: 8.
+    pub steps: u32,
+    /// Whether some gradients are absent, zero or not finite. Default: true.
+    pub awkward: bool,
+    /// Whether to check every element, and not just three stretches of each tensor. Default: true.
+    pub thorough: bool,
+    /// Seeds the data. Default: 0.
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Array {
+    Weights,
+    Average,
+    State(&'static str),
+}
+
+impl<R: Rule> Case<R> {
+    /// A case with the defaults of the fields above.
+    pub fn new(name: impl Into<String>, config: impl Into<Config<R>>, params: Params) -> Self {
+        let (name, config) = (name.into(), config.into());
+        Self {
+            name,
+            config,
+            params,
+            packing: Packing::Separate,
+            guard: None,
+            steps: 8,
+            awkward: true,
+            thorough: true,
+            seed: 0,
+        }
+    }
+
+    /// Runs the case in `place`. Returns the weights' error, ‖result − reference‖ / ‖reference − start‖,
+    /// and the rig as the last step left it; or [`Error::Mismatch`] if rounding does not explain a
+    /// weight, a state value or the report.
+    ///
+    /// Formats that round stochastically can follow the reference only overall, so on a GPU they are
+    /// also held, element by element, to the CPU, which draws the same noise.
+    pub async fn run(&self, place: Place<'_>) -> Result<(f64, Rig<R>)> {
+        let plan = Plan::new(&self.config, &self.params)?;
+        let mut rig = self.take_steps(place).await?;
+        let mut reference = self.take_steps(Place::PeriodicReference(PERIOD)).await?;
+        let noisy = plan.format != StateFormat::Full;
+        let mut twin = match place {
+            Place::Gpu(_) if noisy && self.thorough => Some(self.take_steps(Place::Cpu).await?),
+            _ => None,
+        };
+        let mismatch = |what: String| Error::Mismatch(format!("{}: {what}", self.name));
+
+        let mut arrays = vec![Array::Weights];
+        arrays.extend(plan.averaged.then_some(Array::Average));
+        let mut names: Vec<_> =
+            plan.classes.iter().flat_map(|class| class.structure.stored().map(|(_, name)| name)).collect();
+        names.sort_unstable();
+        names.dedup();
+        arrays.extend(names.into_iter().map(Array::State));
+        let mut weights_error = 0.0;
+        for array in arrays {
+            let close = Tolerance { of_change: 2e-4, of_value: 1e-7 * f64::from(self.steps + 8) };
+            let difference = self.compare(&plan, array, &mut rig, &mut reference, close).await?;
+            let overall = Tolerance {
+                of_change: 0.3,
+                of_value: coarsest_rounding(&plan) * f64::from(self.steps).sqrt(),
+            };
+            if let Some(outlier) =
+                difference.first_outlier.as_ref().filter(|_| !(noisy && difference.within_overall(overall)))
+            {
+                return Err(mismatch(format!(
+                    "{array}: {outlier} as in the reference; the error is {:.1e}",
+                    difference.relative()
+                )));
+            }
+            if let Some(twin) = &mut twin
+                && let difference = self.compare(&plan, array, &mut rig, twin, close).await?
+                && !difference.mostly_within()
+            {
+                return Err(mismatch(format!(
+                    "{array}: {} as on the CPU",
+                    difference.first_outlier.unwrap_or_default()
+                )));
+            }
+            if let Array::Weights = array {
+                weights_error = difference.relative();
+            }
+        }
+
+        let (actual, expected) = (rig.report().await?, reference.report().await?);
+        if !reports_agree(actual, expected) {
+            return Err(mismatch(format!("the report is {actual:?}, not {expected:?}")));
+        }
+        if self.thorough {
+            rig.check_gaps().await.map_err(|error| mismatch(error.to_string()))?;
+            for (id, param) in self.params.ids().zip(&self.params.list) {
+                let ends = param.len.saturating_sub(STRETCH)..param.len;
+                let (actual, expected) = (
+                    rig.stored_gradient(id, ends.clone()).await?,
+                    reference.stored_gradient(id, ends).await?,
+                );
+                if !std::iter::zip(actual, expected).all(|(a, b)| a == b || (a.is_nan() && b.is_nan())) {
+                    return Err(mismatch(format!("the gradient of `{}` was written", param.name)));
+                }
+            }
+        }
+        Ok((weights_error, rig))
+    }
+
+    /// One period of a tensor's start weights, for draw 0, or of the gradient of step `draw` − 1.
+    fn pattern(&self, tensor: usize, draw: u32) -> Vec<f32> {
+        let len = self.params.list[tensor].len;
+        let mut random = fastrand::Rng::with_seed(
+            self.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ ((tensor as u64) << 32 | u64::from(draw)),
+        );
+        // Sizes differ between elements, and gradients keep a drift so that means are not all noise.
+        let value = |index: u64| {
+            (random.f32() * 2.0 - if draw == 0 { 1.0 } else { 0.7 }) * 0.5f32.powi((index % 7) as i32)
+        };
+        let mut values: Vec<_> = (0..len.min(PERIOD)).map(value).collect();
+        if draw == 0 {
+            values.iter_mut().for_each(|weight| *weight *= 0.1);
+        } else if self.awkward {
+            // A periodic reference would count each fault only once.
+            let faults = if draw == 3 && len <= PERIOD {
+                &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY][..]
+            } else {
+                &[]
+            };
+            values.iter_mut().skip(2).step_by(11).for_each(|g| *g = 0.0);
+            values.iter_mut().rev().step_by(5).zip(faults).for_each(|(g, fault)| *g = *fault);
+        }
+        values
+    }
+
+    async fn take_steps(&self, place: Place<'_>) -> Result<Rig<R>> {
+        let mut rig = Rig::new(place, self.config.clone(), &self.params, self.guard, self.packing).await?;
+        for (tensor, id) in self.params.ids().enumerate() {
+            rig.set_weights(id, &self.pattern(tensor, 0)).await?;
+        }
+        for step in 0..self.steps {
+            for (tensor, id) in self.params.ids().enumerate() {
+                rig.set_gradient(id, &self.pattern(tensor, step + 1)).await?;
+            }
+            let present =
+                |(tensor, _): &(u32, ParamId)| !self.awkward || step >= 2 || (tensor + step) % 3 != 2;
+            rig.set_present((0..).zip(self.params.ids()).filter(present).map(|(_, id)| id));
+            rig.config_mut().lr_factor = self.config.lr_factor * (1.0 - 0.1 * f64::from(step % 4));
+            rig.step()?;
+        }
+        Ok(rig)
+    }
+
+    fn stretches(&self, len: u64) -> Vec<Range<u64>> {
+        if self.thorough {
+            return (0..len).step_by(STRETCH as usize).map(|start| start..len.min(start + STRETCH)).collect();
+        }
+        let mut starts = vec![0, len.saturating_sub(PERIOD) / 2, len.saturating_sub(PERIOD)];
+        starts.dedup();
+        starts.into_iter().map(|start| start..len.min(start + PERIOD)).collect()
+    }
+
+    async fn compare(
+        &self,
+        plan: &Plan,
+        array: Array,
+        rig: &mut Rig<R>,
+        standard: &mut Rig<R>,
+        tolerance: Tolerance,
+    ) -> Result<Difference> {
+        let has = |tensor: usize| {
+            if let Array::State(name) = array { plan.slot(tensor, name).is_ok() } else { true }
+        };
+        let tensors: Vec<_> =
+            self.params.ids().zip(&self.params.list).enumerate().filter(|(tensor, _)| has(*tensor)).collect();
+        let start = |tensor: usize, range: &Range<u64>| -> Vec<f64> {
+            let dtype = self.params.list[tensor].weights;
+            let period = if let Array::State(_) = array {
+                vec![0.0]
+            } else {
+                dtype.decode(&dtype.encode(&self.pattern(tensor, 0)))
+            };
+            period
+                .into_iter()
+                .map(f64::from)
+                .cycle()
+                .skip((range.start % PERIOD) as usize)
+                .take((range.end - range.start) as usize)
+                .collect()
+        };
+        let mut largest_change = 0.0f64;
+        for &(tensor, (id, param)) in &tensors {
+            let period = 0..param.len.min(PERIOD);
+            let changes = std::iter::zip(start(tensor, &period), array.read(standard, id, period).await?);
+            largest_change =
+                changes.fold(largest_change, |largest, (start, end)| largest.max((end - start).abs()));
+        }
+        let mut difference = Difference::default();
+        for (tensor, (id, param)) in tensors {
+            for range in self.stretches(param.len) {
+                let (expected, actual) = (
+                    array.read(standard, id, range.clone()).await?,
+                    array.read(rig, id, range.clone()).await?,
+                );
+                let run = Run {
+                    tensor: &param.name,
+                    first: range.start,
+                    start: &start(tensor, &range),
+                    expected: &expected,
+                    actual: &actual,
+                };
+                difference.add(&run, tolerance, largest_change);
+            }
+        }
+        Ok(difference)
+    }
+}
+
+impl Array {
+    async fn read<R: Rule>(self, rig: &mut Rig<R>, id: ParamId, range: Range<u64>) -> Result<Vec<f64>> {
+        match self {
+            Self::Weights => rig.weights(id, range).await,
+            Self::Average => rig.average(id, range).await,
+            Self::State(name) => rig.values(id, name, range).await,
+        }
+    }
+}
+
+impl std::fmt::Display for Array {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Weights => f.write_str("weights"),
+            Self::Average => f.write_str("moving average"),
+            Self::State(name) => write!(f, "state `{name}`"),
+        }
+    }
+}
+
+/// The relative size of the last place that is kept of any weight.
+fn coarsest_rounding(plan: &Plan) -> f64 {
+    let bits = plan.classes.iter().map(|class| match (class.layout.weights, class.layout.remainder) {
+        (Dtype::F32, _) | (_, Remainder::Whole) => 23,
+        (_, Remainder::Packed) => 13,
+        (Dtype::Bf16, Remainder::None) => 7,
+        (Dtype::F16, Remainder::None) => 10,
+    });
+    0.5f64.powi(bits.min().unwrap_or(23))
+}
+
+fn reports_agree(actual: Report, expected: Report) -> bool {
+    let norms_agree = match (actual.gradient_norm, expected.gradient_norm) {
+        (Some(actual), Some(expected)) => (actual - expected).abs() <= 1e-4 * expected,
+        (actual, expected) => actual == expected,
+    };
+    norms_agree && Report { gradient_norm: expected.gradient_norm, ..actual } == expected
+}

@@ -1,0 +1,124 @@
+//! A rig's weights and gradients on the GPU, laid out as a host might lay them out.
+
+use std::ops::Range;
+
+use wgpu::Buffer;
+
+use crate::gpu::Tensor;
+use crate::{Error, Gpu, Params, Result, Vector};
+
+/// The bytes between tensors. Read as any float type they are NaN, which a stray read would report.
+const FILLER: u8 = 0xff;
+
+/// How a [`Rig`](super::Rig) lays its tensors out on a GPU. A tensor that is too long for one buffer
+/// is a [`Vector`] in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    /// Each tensor is a vector of its own.
+    Separate,
+    /// The weights follow each other in one buffer and the gradients in another. Each starts
+    /// `gap` bytes, a multiple of 4, after the next 16-byte boundary.
+    Packed {
+        /// 0 or 16 keeps every tensor aligned.
+        gap: u64,
+    },
+    /// Like `Packed`, with each gradient after its weights in the same buffer.
+    Shared {
+        /// 0 or 16 keeps every tensor aligned.
+        gap: u64,
+    },
+}
+
+enum Stored {
+    Vector(Vector),
+    Slice(usize, Range<u64>),
+}
+
+pub(super) struct GpuTensors {
+    buffers: Vec<Buffer>,
+    /// Weights and gradient, by tensor.
+    tensors: Vec<[Stored; 2]>,
+    gaps: Vec<(usize, Range<u64>)>,
+}
+
+impl GpuTensors {
+    pub async fn new(gpu: &Gpu, params: &Params, packing: Packing) -> Result<Self> {
+        // Larger than a binding where the device allows, so that both kinds of cut occur.
+        let most = gpu.resources.limits.max_buffer_size.min(gpu.resources.window * 3 / 2);
+        let (mut sizes, mut open) = (Vec::<u64>::new(), [None; 2]);
+        let (mut tensors, mut gaps) = (Vec::new(), Vec::new());
+        for param in &params.list {
+            let mut pair = Vec::new();
+            for (role, dtype) in [param.weights, param.gradient].into_iter().enumerate() {
+                let bytes = param.len * dtype.size() as u64;
+                let (stream, gap) = match packing {
+                    Packing::Packed { gap } => (role, gap),
+                    Packing::Shared { gap } => (0, gap),
+                    Packing::Separate => (0, most),
+                };
+                let room = bytes.saturating_add(gap).saturating_add(48);
+                if room > most {
+                    pair.push(Stored::Vector(gpu.zeros_async(param.len, dtype).await?));
+                    continue;
+                }
+                let buffer = open[stream]
+                    .filter(|&buffer: &usize| sizes[buffer] + room <= most)
+                    .unwrap_or_else(|| {
+                        sizes.push(0);
+                        sizes.len() - 1
+                    });
+                let start = sizes[buffer].next_multiple_of(16) + gap;
+                gaps.push((buffer, sizes[buffer]..start));
+                pair.push(Stored::Slice(buffer, start..start + bytes));
+                (sizes[buffer], open[stream]) = (start + bytes, Some(buffer));
+            }
+            tensors.extend(<[Stored; 2]>::try_from(pair));
+        }
+
+        let mut buffers = Vec::new();
+        let needed = sizes.iter().sum();
+        for (index, used) in sizes.into_iter().enumerate() {
+            let size = used.next_multiple_of(16) + 16;
+            gaps.push((index, used..size));
+            let buffer = gpu.resources.allocate("fusestep rig", size).await?;
+            buffers.push(
+                buffer.ok_or_else(|| Error::OutOfMemory {
+                    needed,
+                    advice: "fewer parameters need less".into(),
+                })?,
+            );
+        }
+        gaps.retain(|(_, gap)| !gap.is_empty());
+        let mut transfer = gpu.transfer();
+        for (buffer, gap) in &gaps {
+            transfer
+                .write_tensor(
+                    (&buffers[*buffer]).into(),
+                    gap.start,
+                    &vec![FILLER; (gap.end - gap.start) as usize],
+                )
+                .await?;
+        }
+        Ok(Self { buffers, tensors, gaps })
+    }
+
+    /// A tensor's weights, for role 0, or its gradient.
+    pub fn get(&self, tensor: usize, role: usize) -> Tensor<'_> {
+        match &self.tensors[tensor][role] {
+            Stored::Vector(vector) => vector.into(),
+            Stored::Slice(buffer, range) => self.buffers[*buffer].slice(range.clone()).into(),
+        }
+    }
+
+    pub async fn check_gaps(&self, gpu: &Gpu) -> Result<()> {
+        let mut transfer = gpu.transfer();
+        for (buffer, gap) in &self.gaps {
+            let mut bytes = vec![0; (gap.end - gap.start) as usize];
+            transfer.read_tensor((&self.buffers[*buffer]).into(), gap.start, &mut bytes).await?;
+            if bytes.iter().any(|byte| *byte != FILLER) {
+                return Err(Error::Mismatch(format!("the bytes {gap:?} between tensors were written")));
+            }
+        }
+        Ok(())
+    }
+}

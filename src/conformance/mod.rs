@@ -1,0 +1,38 @@
+//! Holding the kernels against the reference: for your own [`Rule`], or to vet a new device.
+//!
+//! ```
+//! # let gpu = fusestep::Gpu::new()?;
+//! fusestep::conformance::check_rule(&gpu, fusestep::Lion::default())?;
+//! # Ok::<(), fusestep::Error>(())
+//! ```
+
+mod case;
+mod compare;
+mod gpu_tensors;
+mod rig;
+mod suite;
+
+pub use case::Case;
+pub use gpu_tensors::Packing;
+pub use rig::{Place, Rig};
+pub use suite::{boundary_cases, rule_cases, step_cases};
+
+use crate::{Gpu, Result, Rule};
+
+/// Checks that a rule's WGSL on `gpu`, and its Rust on SIMD lanes, both follow its Rust in f64:
+/// weights and state, over several steps, in every format.
+///
+/// The error names the first value that differs.
+pub async fn check_rule_async<R: Rule>(gpu: &Gpu, rule: R) -> Result<()> {
+    for case in suite::format_cases(rule.declare().structure.name, &rule) {
+        case.run(Place::Gpu(gpu)).await?;
+        case.run(Place::Cpu).await?;
+    }
+    Ok(())
+}
+
+/// Blocking form of [`check_rule_async`].
+#[cfg(not(target_family = "wasm"))]
+pub fn check_rule<R: Rule>(gpu: &Gpu, rule: R) -> Result<()> {
+    pollster::block_on(check_rule_async(gpu, rule))
+}

@@ -1,0 +1,93 @@
+//! A CPU optimizer's memory, as [`State`](crate::State) and checkpoints see it.
+
+use std::ops::Range;
+
+use super::optimizer::Memory;
+use super::tensors::Weights;
+use crate::Report;
+use crate::plan::Plan;
+use crate::state::{Field, Place, Task, done};
+use crate::step::Counters;
+
+pub(super) struct CpuPlace<'a> {
+    pub plan: &'a Plan,
+    pub memory: &'a mut Memory,
+    /// Sorted by tensor.
+    pub weights: Vec<(usize, Weights<'a>)>,
+}
+
+impl CpuPlace<'_> {
+    fn position(&self, tensor: usize) -> Option<usize> {
+        self.weights.binary_search_by_key(&tensor, |(index, _)| *index).ok()
+    }
+
+    /// The bytes of the elements `range` in each of a field's arrays.
+    fn arrays(&mut self, tensor: usize, field: Field, range: Range<u64>) -> impl Iterator<Item = &mut [u8]> {
+        let (position, sizes) = (self.position(tensor), field.sizes(&self.plan.class(tensor).layout));
+        let own = &mut self.memory.tensors[tensor];
+        let whole: Vec<&mut [u8]> = match field {
+            Field::Planes => own.planes.iter_mut().map(|plane| &mut **plane).collect(),
+            Field::Average => vec![&mut own.average],
+            Field::Weights => {
+                vec![self.weights[position.expect("`State` asks only for weights that it has")].1.bytes]
+            }
+        };
+        whole
+            .into_iter()
+            .zip(sizes)
+            .map(move |(bytes, size)| &mut bytes[range.start as usize * size..range.end as usize * size])
+    }
+}
+
+impl Place for CpuPlace<'_> {
+    fn has_weights(&self, tensor: usize) -> bool {
+        self.position(tensor).is_some()
+    }
+
+    fn read<'s>(
+        &'s mut self,
+        tensor: usize,
+        field: Field,
+        range: Range<u64>,
+        arrays: &'s mut [Vec<u8>],
+    ) -> Task<'s, ()> {
+        self.arrays(tensor, field, range)
+            .zip(arrays)
+            .for_each(|(stored, array)| array.copy_from_slice(stored));
+        done(())
+    }
+
+    fn write<'s>(
+        &'s mut self,
+        tensor: usize,
+        field: Field,
+        range: Range<u64>,
+        arrays: &'s [Vec<u8>],
+    ) -> Task<'s, ()> {
+        self.arrays(tensor, field, range)
+            .zip(arrays)
+            .for_each(|(stored, array)| stored.copy_from_slice(array));
+        done(())
+    }
+
+    fn read_counters(&mut self, tensors: Range<usize>) -> Task<'_, Vec<Counters>> {
+        done(self.memory.tensors[tensors].iter().map(|tensor| tensor.counters).collect())
+    }
+
+    fn write_counters(&mut self, first: usize, counters: Vec<Counters>) -> Task<'_, ()> {
+        self.memory.tensors[first..]
+            .iter_mut()
+            .zip(counters)
+            .for_each(|(tensor, counters)| tensor.counters = counters);
+        done(())
+    }
+
+    fn read_report(&mut self) -> Task<'_, Report> {
+        done(self.memory.report)
+    }
+
+    fn write_report(&mut self, report: Report) -> Task<'_, ()> {
+        self.memory.report = report;
+        done(())
+    }
+}

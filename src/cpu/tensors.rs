@@ -1,0 +1,54 @@
+use crate::{Dtype, Element, Error, Result};
+
+/// A tensor's weights: a mutable slice of any [`Element`], through `.into()`.
+#[derive(Debug)]
+pub struct Weights<'a> {
+    pub(super) dtype: Dtype,
+    pub(super) bytes: &'a mut [u8],
+}
+
+/// A tensor's gradient: a slice of any [`Element`], through `.into()`.
+#[derive(Clone, Copy, Debug)]
+pub struct Gradient<'a> {
+    pub(super) dtype: Dtype,
+    pub(super) bytes: &'a [u8],
+}
+
+impl<'a> Weights<'a> {
+    /// Weights whose type is known only at run time. `bytes` must be aligned for that type.
+    pub fn from_bytes(dtype: Dtype, bytes: &'a mut [u8]) -> Result<Self> {
+        Gradient::from_bytes(dtype, bytes)?;
+        Ok(Self { dtype, bytes })
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        (self.bytes.len() / self.dtype.size()) as u64
+    }
+}
+
+impl<'a> Gradient<'a> {
+    /// A gradient whose type is known only at run time. `bytes` must be aligned for that type.
+    pub fn from_bytes(dtype: Dtype, bytes: &'a [u8]) -> Result<Self> {
+        let size = dtype.size();
+        if bytes.is_empty() || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(size) {
+            return Ok(Self { dtype, bytes });
+        }
+        Err(Error::Setting(format!("{dtype} data must start and end on a multiple of {size} bytes")))
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        (self.bytes.len() / self.dtype.size()) as u64
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for Weights<'a> {
+    fn from(slice: &'a mut [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(slice) }
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Gradient<'a> {
+    fn from(slice: &'a [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(slice) }
+    }
+}

@@ -1,0 +1,117 @@
+use super::{Dtype, StateFormat};
+use crate::rules::{Kind, Structure};
+
+/// How one class of tensors is stored. Its state is a list of planes: arrays with one entry an
+/// element. The CPU and checkpoints keep each plane whole; the GPU interleaves them in tiles.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub weights: Dtype,
+    pub gradient: Dtype,
+    pub planes: Vec<Plane>,
+    pub remainder: Remainder,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Plane {
+    /// The state value of this slot.
+    F32(usize),
+    Bf16(usize),
+    /// The moments of this slot and the next: 10 bits of mean square above 6 low bits, which hold
+    /// the ratio, or the remainder where that is [`Remainder::Packed`].
+    Moments(usize),
+    /// An 8-bit ratio, directly after a `Moments` plane whose low bits hold the remainder.
+    Ratio,
+    /// A [`Remainder::Whole`].
+    Remainder,
+}
+
+/// The bits that a weight has beyond its own type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Remainder {
+    /// None: a 16-bit weight is rounded stochastically.
+    None,
+    /// 16, in a plane of their own.
+    Whole,
+    /// 6, rounded stochastically, in the `Moments` plane.
+    Packed,
+}
+
+impl Plane {
+    /// The bytes in one entry.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F32(_) => 4,
+            Self::Bf16(_) | Self::Moments(_) | Self::Remainder => 2,
+            Self::Ratio => 1,
+        }
+    }
+}
+
+impl Layout {
+    /// The most planes: one for each state value, and the remainder.
+    pub const MAX_PLANES: usize = crate::rules::MAX_STATE + 1;
+
+    pub fn new(structure: &Structure, weights: Dtype, gradient: Dtype, format: StateFormat) -> Self {
+        let compact = format != StateFormat::Full;
+        let moments = structure.moments.filter(|_| compact);
+        let remainder = match moments {
+            _ if weights == Dtype::F32 || format == StateFormat::Minimal => Remainder::None,
+            Some(_) => Remainder::Packed,
+            None => Remainder::Whole,
+        };
+        let mut planes = Vec::new();
+        for (slot, &(_, kind)) in structure.slots.iter().enumerate() {
+            planes.extend(match kind {
+                None => None,
+                _ if moments == Some(slot) => Some(Plane::Moments(slot)),
+                _ if moments.is_some_and(|mean| mean + 1 == slot) => {
+                    (remainder == Remainder::Packed).then_some(Plane::Ratio)
+                }
+                Some(Kind::Plain | Kind::Squares) if compact => Some(Plane::Bf16(slot)),
+                Some(_) => Some(Plane::F32(slot)),
+            });
+        }
+        planes.extend((remainder == Remainder::Whole).then_some(Plane::Remainder));
+        Self { weights, gradient, planes, remainder }
+    }
+
+    /// The bytes of state for one element.
+    pub fn bytes(&self) -> usize {
+        self.planes.iter().map(|plane| plane.size()).sum()
+    }
+
+    /// The slot of the mean, where the moments are packed.
+    pub fn moments(&self) -> Option<usize> {
+        self.planes.iter().find_map(|plane| if let Plane::Moments(slot) = plane { Some(*slot) } else { None })
+    }
+
+    /// The plane that holds the remainder.
+    pub fn remainder_plane(&self) -> Option<usize> {
+        self.planes.iter().position(|plane| {
+            matches!(
+                (self.remainder, plane),
+                (Remainder::Whole, Plane::Remainder) | (Remainder::Packed, Plane::Moments(_))
+            )
+        })
+    }
+
+    /// Whether everything is f32, so that nothing needs decoding.
+    pub fn is_plain(&self) -> bool {
+        (self.weights, self.gradient) == (Dtype::F32, Dtype::F32)
+            && self.planes.iter().all(|plane| matches!(plane, Plane::F32(_)))
+    }
+
+    /// The largest weight that is stored without rounding up to infinity.
+    pub fn weight_limit(&self) -> f32 {
+        let beyond = match self.remainder {
+            Remainder::None => 0,
+            Remainder::Whole => 0x7ff8,
+            Remainder::Packed => 0x7c00,
+        };
+        match self.weights {
+            Dtype::F32 => f32::MAX,
+            Dtype::Bf16 => super::weights::from_wide(Dtype::Bf16, 0x7f7f_0000 + beyond),
+            Dtype::F16 => super::weights::from_wide(Dtype::F16, 0x7bff_0000 + beyond),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use wgpu::{BindGroupLayout, ComputePipeline};
+
+use super::device::{Access, Resources};
+use super::source::{
+    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, Pass, STATE_BINDING, Variant, Windows,
+};
+use crate::plan::Class;
+use crate::{Error, Launch, Result};
+
+/// The most windows in a dispatch. A software driver runs the code for all of them, taken or not.
+const HARDWARE_WINDOWS: u32 = 64;
+const SOFTWARE_WINDOWS: u32 = 4;
+
+#[derive(Clone)]
+pub(super) struct Kernel {
+    pub pipeline: ComputePipeline,
+    pub layout: BindGroupLayout,
+}
+
+/// One class's kernels over its elements, each compiled when a binding first needs it.
+pub(super) struct Kernels {
+    class: Class,
+    averaged: bool,
+    step: Launch,
+    norm: Launch,
+    compiled: Mutex<HashMap<Variant, Kernel>>,
+}
+
+impl Kernels {
+    /// Checks `launch`, and that the rule's `update` compiles.
+    pub async fn new(
+        resources: &Resources,
+        class: &Class,
+        averaged: bool,
+        launch: Option<Launch>,
+    ) -> Result<Self> {
+        let step = launch.unwrap_or(resources.launch(HARDWARE_STEP));
+        if resources.workgroup_size(step.workgroup_size.max(1)) != step.workgroup_size
+            || !(1..=256).contains(&step.units)
+        {
+            let most = resources.workgroup_size(u32::MAX);
+            return Err(Error::Setting(format!(
+                "{step:?} needs a `workgroup_size` that is a power of two up to {most}, and `units` from 1 to 256"
+            )));
+        }
+        let usual = source::kernel(
+            class,
+            averaged,
+            Variant { pass: Pass::Step, wide: true, windows: Windows::Apart },
+            step,
+        );
+        resources.checked_module(class.structure.name, class.structure.wgsl, &usual).await?;
+        Ok(Self {
+            class: class.clone(),
+            averaged,
+            step,
+            norm: resources.launch(HARDWARE_NORM),
+            compiled: Mutex::default(),
+        })
+    }
+
+    pub fn launch(&self, pass: Pass) -> Launch {
+        if pass == Pass::Step { self.step } else { self.norm }
+    }
+
+    /// The bindings of a pass other than its windows.
+    fn own_bindings(&self, pass: Pass) -> Vec<(u32, Access)> {
+        if pass == Pass::Norm {
+            return vec![(0, Access::Read), (2, Access::Write)];
+        }
+        let mut bindings = vec![(0, Access::Read), (1, Access::Write), (2, Access::Read)];
+        bindings.extend((!self.class.layout.planes.is_empty()).then_some((STATE_BINDING, Access::Write)));
+        bindings.extend(self.averaged.then_some((AVERAGE_BINDING, Access::Write)));
+        bindings
+    }
+
+    pub fn max_windows(&self, resources: &Resources, pass: Pass) -> u32 {
+        let free =
+            resources.limits.max_storage_buffers_per_shader_stage - self.own_bindings(pass).len() as u32;
+        free.min(if resources.software { SOFTWARE_WINDOWS } else { HARDWARE_WINDOWS })
+    }
+
+    pub fn get(&self, resources: &Resources, variant: Variant) -> Result<Kernel> {
+        let mut compiled = self.compiled.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if let Some(kernel) = compiled.get(&variant) {
+            return Ok(kernel.clone());
+        }
+        let kernel = resources.caught(|| {
+            let windows = (0..variant.windows.count()).map(|index| (FIRST_WINDOW + index, Access::Write));
+            let layout = resources.layout(self.own_bindings(variant.pass).into_iter().chain(windows));
+            let text = source::kernel(&self.class, self.averaged, variant, self.launch(variant.pass));
+            Ok(Kernel {
+                pipeline: resources.pipeline(
+                    &resources.module(self.class.structure.name, &text),
+                    "main",
+                    &[&layout],
+                ),
+                layout,
+            })
+        })?;
+        compiled.insert(variant, kernel.clone());
+        Ok(kernel)
+    }
+}
+
+/// The bytes of a buffer from which every window that a dispatch leaves unused gets its own range.
+pub(super) const SPARE_BYTES: u64 = HARDWARE_WINDOWS as u64 * super::device::ALIGNMENT;

@@ -1,0 +1,31 @@
+//! The GPU place. Its main types are at the crate's root.
+
+mod arena;
+mod batch;
+mod binding;
+mod device;
+mod engine;
+mod guard;
+mod kernels;
+mod layouts;
+mod optimizer;
+mod place;
+mod readback;
+mod segments;
+#[macro_use]
+mod source;
+mod standalone;
+mod tensor;
+mod transfer;
+mod vector;
+
+pub use binding::Binding;
+pub(crate) use device::{Access, Dispatch, begin_pass};
+pub use guard::{Guard, Part};
+pub use optimizer::Optimizer;
+pub use readback::Readback;
+pub use source::{Shader, shaders};
+pub use standalone::{Gpu, VectorOptimizer};
+pub use tensor::Tensor;
+pub(crate) use transfer::Transfer;
+pub use vector::{Piece, Vector};

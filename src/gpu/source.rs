@@ -1,0 +1,270 @@
+//! Joins the files in `shaders/` into kernels, and generates the few declarations that vary.
+
+use std::fmt::Write;
+
+use super::arena::{Row, TILE_UNITS, Tiling};
+use crate::formats::{Layout, Plane};
+use crate::plan::{Class, Plan};
+use crate::rules::{Field, MAX_STATE, Structure};
+use crate::{Config, Launch, Params, Result, Rule};
+
+macro_rules! files {
+    ($($name:literal),+) => { concat!($(include_str!(concat!("../../shaders/", $name, ".wgsl")), "\n"),+) };
+}
+
+/// Appends a line of WGSL.
+macro_rules! emit {
+    ($text:expr, $($format:tt)+) => { writeln!($text, $($format)+).expect("writing to a string") };
+}
+
+/// Binding numbers beyond those in the shader files.
+pub(super) const STATE_BINDING: u32 = 3;
+pub(super) const AVERAGE_BINDING: u32 = 4;
+pub(super) const FIRST_WINDOW: u32 = 5;
+
+/// The first of a unit's words after its weights and gradients.
+const STATE_WORD: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Pass {
+    Step,
+    Norm,
+}
+
+/// How a kernel reaches the caller's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Windows {
+    /// Weights in the first window and gradients in the second, with no choice at run time.
+    Apart,
+    /// Each job names its own among this many.
+    Any(u32),
+}
+
+impl Windows {
+    pub fn count(self) -> u32 {
+        match self {
+            Self::Apart => 2,
+            Self::Any(count) => count,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    pub pass: Pass,
+    pub wide: bool,
+    pub windows: Windows,
+}
+
+/// The launch shapes for a hardware GPU. An invocation with one unit already has 32 bytes or more
+/// in flight, several times what it takes to fill the memory bus at full occupancy. The norm takes
+/// more, to spread the cost of its reduction.
+pub(super) const HARDWARE_STEP: Launch = Launch { workgroup_size: 256, units: 1 };
+pub(super) const HARDWARE_NORM: Launch = Launch { workgroup_size: 256, units: 16 };
+
+/// A complete WGSL module, as the library compiles it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Shader {
+    /// `guard`, or the rule, the formats and the kernel, such as `AdamW/f32/f32/step/wide/2`.
+    /// The last part is the number of bindings for the caller's buffers.
+    pub name: String,
+    /// The WGSL.
+    pub source: String,
+}
+
+/// Every kind of kernel that `config` can use for `params`, to read or to give to other tools.
+pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shader>> {
+    let plan = Plan::new(config, params)?;
+    let mut all = vec![Shader { name: "guard".into(), source: guard(HARDWARE_NORM.workgroup_size) }];
+    for class in &plan.classes {
+        let prefix = format!("{}/{}/{}", class.structure.name, class.layout.weights, class.layout.gradient);
+        all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(&class.structure) });
+        let step = [Windows::Apart, Windows::Any(1), Windows::Any(3)].map(|windows| (Pass::Step, windows));
+        for (pass, windows) in
+            step.into_iter().chain([(Pass::Norm, Windows::Any(1)), (Pass::Norm, Windows::Any(3))])
+        {
+            for (wide, width) in [(true, "wide"), (false, "narrow")] {
+                let launch =
+                    if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
+                let name =
+                    format!("{prefix}/{}/{width}/{}", format!("{pass:?}").to_lowercase(), windows.count());
+                all.push(Shader {
+                    name,
+                    source: kernel(class, plan.averaged, Variant { pass, wide, windows }, launch),
+                });
+            }
+        }
+    }
+    Ok(all)
+}
+
+pub(super) fn guard(workgroup_size: u32) -> String {
+    format!("const WORKGROUP = {workgroup_size}u;\n{}", files!("ledger", "reduce", "guard"))
+}
+
+pub(super) fn prepare(structure: &Structure) -> String {
+    rule(structure) + files!("prepare")
+}
+
+pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: Launch) -> String {
+    let tiling = Tiling::new(&class.layout);
+    let mut text = match variant.pass {
+        Pass::Step => rule(&class.structure) + files!("formats/noise", "formats/codec", "element", "step"),
+        Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
+    };
+    text += files!("formats/words", "jobs");
+    text += if variant.wide { files!("wide") } else { files!("narrow") };
+    emit!(text, "const WORKGROUP = {}u;\nconst UNITS = {}u;", launch.workgroup_size, launch.units);
+    emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, STATE_WORD + tiling.words() + 8);
+    emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
+    windows(&mut text, variant.windows);
+    if variant.pass == Pass::Step {
+        formats(&mut text, class, &tiling);
+        state(&mut text, &tiling, averaged);
+    }
+    text
+}
+
+/// The rule's own WGSL comes first, so that the compiler's line numbers are those of its file.
+fn rule(structure: &Structure) -> String {
+    let mut text = format!("{}\n", structure.wgsl);
+    if !defines(structure.wgsl, "prepare") {
+        text += files!("rules/default_prepare");
+    }
+    text += files!("rules/prelude", "formats/weights", "formats/moments", "ledger", "record");
+    for (name, on) in &structure.flags {
+        emit!(text, "const {name} = {on};");
+    }
+    // WGSL has no empty structs, so both of these end in padding.
+    let fields = structure
+        .fields
+        .iter()
+        .map(|(name, field)| format!("{name}: {}, ", if *field == Field::Decay { "Decay" } else { "f32" }));
+    emit!(text, "struct Hyper {{ {}padding: f32 }}", fields.collect::<String>());
+    let slots: Vec<_> = (0..MAX_STATE)
+        .map(|slot| {
+            structure.slots.get(slot).map_or(format!("padding{slot}"), |(name, _)| (*name).to_owned())
+        })
+        .collect();
+    emit!(text, "struct State {{ {}: f32 }}", slots.join(": f32, "));
+    emit!(text, "fn to_state(v: vec4f) -> State {{ return State(v.x, v.y, v.z, v.w); }}");
+    emit!(text, "fn from_state(s: State) -> vec4f {{ return vec4f(s.{}); }}", slots.join(", s."));
+    text
+}
+
+/// Whether `wgsl` has a function called `name`, outside line comments.
+fn defines(wgsl: &str, name: &str) -> bool {
+    let code = wgsl.lines().filter_map(|line| line.split("//").next());
+    let words: Vec<_> = code
+        .flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'))
+        .filter(|word| !word.is_empty())
+        .collect();
+    words.windows(2).any(|pair| pair == ["fn", name])
+}
+
+/// All windows are writable: wgpu refuses one buffer as both read-only and writable in a dispatch.
+fn windows(text: &mut String, windows: Windows) {
+    for index in 0..windows.count() {
+        emit!(
+            text,
+            "@group(0) @binding({}) var<storage, read_write> window{index}: array<Granule>;",
+            FIRST_WINDOW + index
+        );
+    }
+    let (weights, gradient) =
+        if windows == Windows::Apart { ("0u", "1u") } else { ("job.weights_window", "job.gradient_window") };
+    emit!(text, "fn weights_window(job: Job) -> u32 {{ return {weights}; }}");
+    emit!(text, "fn gradient_window(job: Job) -> u32 {{ return {gradient}; }}");
+    let all = 0..windows.count();
+    let load = choose(all.clone(), &|index| format!("value = window{index}[at];"));
+    emit!(
+        text,
+        "fn load_granule(window: u32, at: u32) -> Granule {{ var value: Granule; {load} return value; }}"
+    );
+    emit!(
+        text,
+        "fn store_granule(window: u32, at: u32, value: Granule) {{ {} }}",
+        choose(all, &|index| format!("window{index}[at] = value;"))
+    );
+}
+
+/// A tree of branches that runs the statement for `window`.
+fn choose(among: std::ops::Range<u32>, statement: &dyn Fn(u32) -> String) -> String {
+    if among.len() == 1 {
+        return statement(among.start);
+    }
+    let middle = among.start.midpoint(among.end);
+    format!(
+        "if window < {middle}u {{ {} }} else {{ {} }}",
+        choose(among.start..middle, statement),
+        choose(middle..among.end, statement)
+    )
+}
+
+fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
+    let Layout { weights, remainder, planes, .. } = &class.layout;
+    let (mut slot_bits, mut slots_at) = ([0; MAX_STATE], [0; MAX_STATE]);
+    let (mut moments_at, mut ratio_at, mut remainder_at) = (0, 0, 0);
+    let mut word = STATE_WORD;
+    for plane in planes {
+        match *plane {
+            Plane::F32(slot) | Plane::Bf16(slot) => {
+                (slot_bits[slot], slots_at[slot]) = (plane.size() * 8, word)
+            }
+            Plane::Moments(_) => moments_at = word,
+            Plane::Ratio => ratio_at = word,
+            Plane::Remainder => remainder_at = word,
+        }
+        word += plane.size() * tiling.unit / 4;
+    }
+    let vector = |[x, y, z, w]: [usize; MAX_STATE]| format!("vec4u({x}u, {y}u, {z}u, {w}u)");
+    let constants = [
+        ("WEIGHT_DTYPE", format!("DTYPE_{weights}").to_uppercase()),
+        ("WEIGHT_LIMIT", format!("{:#x}u", class.layout.weight_limit().to_bits())),
+        ("REMAINDER", format!("REMAINDER_{remainder:?}").to_uppercase()),
+        ("REMAINDER_AT", format!("{remainder_at}u")),
+        ("SLOT_BITS", vector(slot_bits)),
+        ("SLOTS_AT", vector(slots_at)),
+        ("PACKED_MOMENTS", class.layout.moments().is_some().to_string()),
+        ("MEAN_SLOT", format!("{}u", class.layout.moments().unwrap_or(0))),
+        ("MOMENTS_AT", format!("{moments_at}u")),
+        ("RATIO_BITS", if planes.contains(&Plane::Ratio) { "8u" } else { "6u" }.to_owned()),
+        ("RATIO_AT", format!("{ratio_at}u")),
+        ("AVERAGE_AT", format!("{word}u")),
+        ("DECOUPLED", class.structure.decoupled.to_string()),
+        ("SQUARES_GRADIENT", class.structure.gradient_limit().is_some().to_string()),
+    ];
+    for (name, value) in constants {
+        emit!(text, "const {name} = {value};");
+    }
+}
+
+/// Declares the tiles and the moving average, and moves a unit of them to and from `words`.
+fn state(text: &mut String, tiling: &Tiling, averaged: bool) {
+    let (mut members, mut places) = (String::new(), Vec::new());
+    for (index, Row { bytes, .. }) in tiling.rows.iter().enumerate() {
+        emit!(members, "    row{index}: array<vec{}u, {TILE_UNITS}>,", bytes / 4);
+        places.push((format!("tiles[unit / {TILE_UNITS}u].row{index}[unit % {TILE_UNITS}u]"), bytes / 4));
+    }
+    if !places.is_empty() {
+        emit!(
+            text,
+            "struct Tile {{\n{members}}}\n@group(0) @binding({STATE_BINDING}) var<storage, read_write> tiles: array<Tile>;"
+        );
+    }
+    emit!(text, "const AVERAGED = {averaged};");
+    if averaged {
+        emit!(text, "@group(0) @binding({AVERAGE_BINDING}) var<storage, read_write> averages: array<vec4u>;");
+        let quads = tiling.unit / 4;
+        places.extend((0..quads).map(|quad| (format!("averages[unit * {quads}u + {quad}u]"), 4)));
+    }
+    let (mut loads, mut stores, mut word) = (String::new(), String::new(), STATE_WORD);
+    for (place, words) in places {
+        let accessor = if words == 4 { "quad" } else { "pair" };
+        emit!(loads, "    set_{accessor}({word}u, {place});");
+        emit!(stores, "    {place} = {accessor}({word}u);");
+        word += words;
+    }
+    emit!(text, "fn load_state(unit: u32) {{\n{loads}}}\nfn store_state(unit: u32) {{\n{stores}}}");
+}

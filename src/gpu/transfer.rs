@@ -1,0 +1,157 @@
+//! Moves data of any size through two small staging buffers, one in use by each side.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use wgpu::{Buffer, BufferSlice, BufferUsages, CommandEncoder, MapMode};
+
+use super::device::{Resources, lost};
+use super::readback::Mapping;
+use super::tensor::Tensor;
+use crate::Result;
+
+const STAGING_BYTES: u64 = 2 << 20;
+const IN_FLIGHT: usize = 2;
+
+pub(crate) struct Transfer<'a> {
+    resources: &'a Resources,
+    queue: &'a wgpu::Queue,
+    /// Idle staging buffers: unmapped ones to read through, and mapped ones to write through.
+    readers: Vec<Buffer>,
+    writers: Vec<Buffer>,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(resources: &'a Resources, queue: &'a wgpu::Queue) -> Self {
+        Self { resources, queue, readers: Vec::new(), writers: Vec::new() }
+    }
+
+    /// Fills `out` with the bytes of `slices`, joined, after the first `skip`.
+    pub async fn read<'s>(
+        &mut self,
+        slices: impl IntoIterator<Item = BufferSlice<'s>>,
+        mut skip: usize,
+        mut out: &mut [u8],
+    ) -> Result<()> {
+        let (mut pieces, mut flying) = (self.pieces(slices), VecDeque::new());
+        loop {
+            while flying.len() < IN_FLIGHT
+                && let Some(piece) = pieces.next()
+            {
+                let staging = self.staging(MapMode::Read, piece.size())?;
+                let copy = |encoder: &mut CommandEncoder| {
+                    encoder.copy_buffer_to_buffer(piece.buffer(), piece.offset(), &staging, 0, piece.size())
+                };
+                flying.push_back((self.submit(&staging, MapMode::Read, copy)?, piece.size()));
+            }
+            let Some((mut mapping, size)) = flying.pop_front() else { return Ok(()) };
+            mapping.wait().await?;
+            {
+                let view = mapping.buffer.get_mapped_range(..size).map_err(lost)?;
+                let bytes = &view[std::mem::take(&mut skip)..];
+                let front = out.split_off_mut(..bytes.len().min(out.len())).unwrap_or_default();
+                front.copy_from_slice(&bytes[..front.len()]);
+            }
+            mapping.buffer.unmap();
+            self.readers.push(mapping.buffer);
+        }
+    }
+
+    /// Writes `data` over `slices`, which are as long.
+    pub async fn write<'s>(
+        &mut self,
+        slices: impl IntoIterator<Item = BufferSlice<'s>>,
+        mut data: &[u8],
+    ) -> Result<()> {
+        let mut flying = VecDeque::new();
+        for piece in self.pieces(slices) {
+            self.reclaim(&mut flying, IN_FLIGHT - 1).await?;
+            let staging = self.staging(MapMode::Write, piece.size())?;
+            let front = data.split_off(..piece.size() as usize).expect("as many bytes as the slices hold");
+            staging.get_mapped_range_mut(..piece.size()).map_err(lost)?.copy_from_slice(front);
+            staging.unmap();
+            let copy = |encoder: &mut CommandEncoder| {
+                encoder.copy_buffer_to_buffer(&staging, 0, piece.buffer(), piece.offset(), piece.size())
+            };
+            flying.push_back(self.submit(&staging, MapMode::Write, copy)?);
+        }
+        self.reclaim(&mut flying, 0).await
+    }
+
+    /// Fills `out` from byte `start` of a tensor on.
+    pub async fn read_tensor(&mut self, tensor: Tensor<'_>, start: u64, out: &mut [u8]) -> Result<()> {
+        self.read(tensor.runs(start..start + out.len() as u64), (start % 4) as usize, out).await
+    }
+
+    /// Writes `data` from byte `start` of a tensor on. Copies move whole words, so a 16-bit
+    /// element at either end is merged with its neighbour first.
+    pub async fn write_tensor(&mut self, tensor: Tensor<'_>, start: u64, data: &[u8]) -> Result<()> {
+        let end = start + data.len() as u64;
+        let head_end = start.next_multiple_of(4).min(end);
+        let tail_start = (end / 4 * 4).max(head_end);
+        let part = |range: &Range<u64>| &data[(range.start - start) as usize..(range.end - start) as usize];
+        for edge in [start..head_end, tail_start..end].into_iter().filter(|edge| !edge.is_empty()) {
+            let mut word = [0; 4];
+            self.read(tensor.runs(edge.clone()), 0, &mut word).await?;
+            word[(edge.start % 4) as usize..][..part(&edge).len()].copy_from_slice(part(&edge));
+            self.write(tensor.runs(edge), &word).await?;
+        }
+        self.write(tensor.runs(head_end..tail_start), part(&(head_end..tail_start))).await
+    }
+
+    fn pieces<'s, I: IntoIterator<Item = BufferSlice<'s>>>(
+        &self,
+        slices: I,
+    ) -> impl Iterator<Item = BufferSlice<'s>> + use<'s, I> {
+        let most = STAGING_BYTES.min(self.resources.window);
+        let cut = move |slice: BufferSlice<'s>| {
+            (0..slice.size())
+                .step_by(most as usize)
+                .map(move |at| slice.slice(at..slice.size().min(at + most)))
+        };
+        slices.into_iter().flat_map(cut)
+    }
+
+    fn staging(&mut self, mode: MapMode, size: u64) -> Result<Buffer> {
+        let (idle, usage) = match mode {
+            MapMode::Read => (&mut self.readers, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
+            MapMode::Write => (&mut self.writers, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC),
+        };
+        let descriptor = wgpu::BufferDescriptor {
+            label: Some("fusestep staging"),
+            size,
+            usage,
+            mapped_at_creation: mode == MapMode::Write,
+        };
+        match idle.pop().filter(|buffer| buffer.size() >= size) {
+            Some(buffer) => Ok(buffer),
+            None => self.resources.caught(|| Ok(self.resources.device.create_buffer(&descriptor))),
+        }
+    }
+
+    fn submit(
+        &self,
+        staging: &Buffer,
+        mode: MapMode,
+        copy: impl FnOnce(&mut CommandEncoder),
+    ) -> Result<Mapping> {
+        self.resources.caught(|| {
+            let mut encoder = self.resources.device.create_command_encoder(&Default::default());
+            copy(&mut encoder);
+            let mut mapping = Mapping::on_submit(&self.resources.device, &encoder, staging.clone(), mode);
+            mapping.submission = Some(self.queue.submit([encoder.finish()]));
+            Ok(mapping)
+        })
+    }
+
+    /// Waits until at most `keep` writes are in flight.
+    async fn reclaim(&mut self, flying: &mut VecDeque<Mapping>, keep: usize) -> Result<()> {
+        while flying.len() > keep
+            && let Some(mut mapping) = flying.pop_front()
+        {
+            mapping.wait().await?;
+            self.writers.push(mapping.buffer);
+        }
+        Ok(())
+    }
+}

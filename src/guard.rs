@@ -1,0 +1,193 @@
+//! The settings of a guard, and the Rust twin of `shaders/guard.wgsl`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::in_range;
+use crate::{Report, Result};
+
+/// The bounds of a loss scale, 2⁻²⁴ and 2⁶⁴. A dynamic one stops at them.
+pub(crate) const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1u64 << 24) as f64..=(1u128 << 64) as f64;
+
+/// What a guard does to gradients before the rules see them, in this order: divide by the loss
+/// scale, multiply, clip by norm, clip by value. The gradients in memory are not written.
+///
+/// With `max_norm` or a loss scale the guard measures the global norm, and skips a step whole if
+/// any gradient is not finite.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GuardConfig {
+    /// The factor that the caller multiplied the loss by. Default: none.
+    pub loss_scale: LossScale,
+    /// Multiplies every gradient, such as by 1/k after summing k batches. Default: 1.
+    pub multiplier: f64,
+    /// Multiplies every gradient by min(1, `max_norm` / (global L2 norm + 1e-6)). Default: none.
+    pub max_norm: Option<f64>,
+    /// Clamps each gradient to ±`max_value`. Default: none.
+    pub max_value: Option<f64>,
+}
+
+/// How the loss is scaled to keep 16-bit gradients in range. Scales lie from 2⁻²⁴ to 2⁶⁴.
+///
+/// A step always divides by the scale that the guard showed before it, so a new setting shows
+/// after the next step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum LossScale {
+    /// No scaling.
+    None,
+    /// A constant. `Fixed(1.0)` only measures the norm and skips non-finite steps.
+    Fixed(f64),
+    /// A scale that follows overflows, as `torch.amp.GradScaler` does.
+    Dynamic {
+        /// The scale of the first step.
+        initial: f64,
+        /// Multiplies the scale after `interval` steps in a row without a skip.
+        growth: f64,
+        /// Multiplies the scale after a skipped step.
+        backoff: f64,
+        /// Steps between growths.
+        interval: u32,
+    },
+}
+
+impl LossScale {
+    /// PyTorch's defaults: start at 65,536, halve on overflow, double after 2,000 clean steps.
+    pub const DYNAMIC: Self = Self::Dynamic { initial: 65536.0, growth: 2.0, backoff: 0.5, interval: 2000 };
+
+    pub(crate) fn initial(self) -> f64 {
+        match self {
+            Self::None => 1.0,
+            Self::Fixed(initial) | Self::Dynamic { initial, .. } => initial,
+        }
+    }
+}
+
+impl Default for GuardConfig {
+    fn default() -> Self {
+        Self { loss_scale: LossScale::None, multiplier: 1.0, max_norm: None, max_value: None }
+    }
+}
+
+impl GuardConfig {
+    /// Clips by global L2 norm and does nothing else.
+    pub fn clip_norm(max_norm: f64) -> Self {
+        Self { max_norm: Some(max_norm), ..Self::default() }
+    }
+
+    /// Whether a step under this guard measures the global norm.
+    pub fn measures(&self) -> bool {
+        self.max_norm.is_some() || self.loss_scale != LossScale::None
+    }
+
+    /// The ranges keep every product in `guard.wgsl` within f32.
+    pub(crate) fn validate(&self) -> Result<()> {
+        in_range("multiplier", self.multiplier, 1e-9..=1e9)?;
+        in_range("max_norm", self.max_norm.unwrap_or(1.0), 1e-20..=1e30)?;
+        in_range("max_value", self.max_value.unwrap_or(1.0), 1e-20..=1e30)?;
+        in_range("loss_scale", self.loss_scale.initial(), SCALES)?;
+        if let LossScale::Dynamic { growth, backoff, interval, .. } = self.loss_scale {
+            in_range("growth", growth, 1.0..=1e6)?;
+            in_range("backoff", backoff, 1e-6..=1.0)?;
+            in_range("interval", interval.into(), 1.0..=u32::MAX.into())?;
+        }
+        Ok(())
+    }
+}
+
+/// The size of some gradients as they lie in memory. Those of disjoint shards add up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Measurement {
+    /// The sum of their squares. It has no meaning unless `non_finite` is 0.
+    pub sum_of_squares: f64,
+    /// How many are NaN or infinite.
+    pub non_finite: u64,
+}
+
+impl Measurement {
+    pub(crate) fn validate(&self) -> Result<()> {
+        // Above the squares of 2⁴⁸ of the largest f32, and within what `Partial` holds.
+        if self.non_finite == 0 {
+            in_range("sum_of_squares", self.sum_of_squares, 0.0..=1e92)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl std::iter::Sum for Measurement {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |total, part| Self {
+            sum_of_squares: total.sum_of_squares + part.sum_of_squares,
+            non_finite: total.non_finite.saturating_add(part.non_finite),
+        })
+    }
+}
+
+/// What a guard remembers between steps.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Scaler {
+    pub loss_scale: f32,
+    pub clean_steps: u32,
+}
+
+/// A guard's decision for one step.
+#[derive(Clone, Copy)]
+pub(crate) struct Verdict {
+    pub scale: f64,
+    pub max_value: f64,
+    /// The step is skipped unless this is 0.
+    pub non_finite: u64,
+    pub norm: Option<f64>,
+    pub loss_scale: f64,
+}
+
+impl Verdict {
+    pub const UNGUARDED: Self =
+        Self { scale: 1.0, max_value: f32::MAX as f64, non_finite: 0, norm: None, loss_scale: 1.0 };
+
+    /// Enters the step in `report` and returns whether it is taken.
+    pub fn tally(&self, report: &mut Report) -> bool {
+        let taken = self.non_finite == 0;
+        let steps = if taken { &mut report.steps_taken } else { &mut report.steps_skipped };
+        *steps = steps.wrapping_add(1);
+        report.non_finite = report.non_finite.wrapping_add(self.non_finite);
+        (report.gradient_norm, report.loss_scale) = (self.norm, self.loss_scale);
+        taken
+    }
+}
+
+impl Scaler {
+    pub fn new(config: &GuardConfig) -> Self {
+        Self { loss_scale: config.loss_scale.initial() as f32, clean_steps: 0 }
+    }
+
+    pub fn decide(&mut self, config: &GuardConfig, total: Option<Measurement>) -> Verdict {
+        let unscale = config.multiplier / f64::from(self.loss_scale);
+        let non_finite = total.map_or(0, |total| total.non_finite);
+        let norm = total.filter(|_| non_finite == 0).map(|total| total.sum_of_squares.sqrt() * unscale);
+        let clip = norm.zip(config.max_norm).map_or(1.0, |(norm, limit)| (limit / (norm + 1e-6)).min(1.0));
+        self.advance(config.loss_scale, non_finite != 0);
+        Verdict {
+            scale: unscale * clip,
+            max_value: config.max_value.unwrap_or(Verdict::UNGUARDED.max_value),
+            non_finite,
+            norm,
+            loss_scale: self.loss_scale.into(),
+        }
+    }
+
+    fn advance(&mut self, setting: LossScale, skipped: bool) {
+        let LossScale::Dynamic { growth, backoff, interval, .. } = setting else {
+            self.loss_scale = setting.initial() as f32;
+            return;
+        };
+        self.clean_steps = self.clean_steps.saturating_add(1);
+        if skipped || self.clean_steps >= interval {
+            let scale = self.loss_scale * if skipped { backoff } else { growth } as f32;
+            *self = Self {
+                loss_scale: scale.clamp(*SCALES.start() as f32, *SCALES.end() as f32),
+                clean_steps: 0,
+            };
+        }
+    }
+}

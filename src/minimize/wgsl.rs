@@ -1,0 +1,123 @@
+use wgpu::{BindGroup, BindGroupLayout, BufferSlice, BufferUsages, CommandEncoder, ComputePipeline};
+
+use super::{Buffers, Objective};
+use crate::formats::noise::seed_key;
+use crate::gpu::{Access, Dispatch, begin_pass};
+use crate::{Dtype, Error, Gpu, Launch, Result};
+
+/// An [`Objective`] from one WGSL function, for an f32 vector that fits one binding.
+///
+/// ```wgsl
+/// // Element i's share of the loss, and the whole loss's derivative by x[i].
+/// fn objective(i: u32) -> Term { return Term(loss, gradient); }
+/// ```
+///
+/// The function may use:
+///
+/// | Name | Is |
+/// |---|---|
+/// | `x: array<f32>` | The whole vector. |
+/// | `step_number: u32` | The steps taken so far. |
+/// | `random(draw: u32) -> u32` | Bits that depend only on the seed, the step and `draw`, and so are the same for every element. `random(k) % rows` is row k of a mini-batch. |
+/// | `@group(1) @binding(n) var<storage, read> …` | Entry n of `data`, declared by you. |
+pub struct WgslObjective {
+    gpu: Gpu,
+    pipeline: ComputePipeline,
+    layout: BindGroupLayout,
+    data: BindGroup,
+    /// The elements that one workgroup evaluates.
+    share: u64,
+}
+
+impl WgslObjective {
+    /// Compiles `wgsl`, with `seed` for `random`. Each slice of `data` needs `STORAGE`.
+    pub async fn seeded_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>], seed: u64) -> Result<Self> {
+        let resources = &gpu.resources;
+        if let Some(index) = data
+            .iter()
+            .position(|slice| slice.size() == 0 || !slice.buffer().usage().contains(BufferUsages::STORAGE))
+        {
+            return Err(Error::Setting(format!(
+                "data buffer {index} must have `BufferUsages::STORAGE` and not be empty"
+            )));
+        }
+        let Launch { workgroup_size, units } = resources.launch(Launch { workgroup_size: 256, units: 4 });
+        let constants = format!(
+            "const WORKGROUP = {workgroup_size}u;\nconst UNITS = {units}u;\nconst SEED_KEY = {}u;",
+            seed_key(seed)
+        );
+        let own = wgsl.trim_start_matches('\u{feff}');
+        let source =
+            format!("{own}\n{constants}\n{}", files!("minimize/sum", "reduce", "minimize/objective"));
+        let module = resources.checked_module("the objective", own, &source).await?;
+        resources.caught(|| {
+            let layout =
+                resources.layout((0..).zip([Access::Read, Access::Read, Access::Write, Access::Write]));
+            let data_layout = resources.layout((0..).zip(data.iter().map(|_| Access::Read)));
+            Ok(Self {
+                gpu: gpu.clone(),
+                pipeline: resources.pipeline(&module, "main", &[&layout, &data_layout]),
+                data: resources.bind_group(&data_layout, (0..).zip(data.iter().copied())),
+                layout,
+                share: (workgroup_size * units).into(),
+            })
+        })
+    }
+
+    blocking! {
+        fn seeded = seeded_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>], seed: u64) -> Self;
+    }
+
+    /// [`seeded`](Self::seeded) with the seed 0.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn new(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>]) -> Result<Self> {
+        Self::seeded(gpu, wgsl, data, 0)
+    }
+}
+
+impl Objective for WgslObjective {
+    fn loss_terms(&self, len: u64) -> u32 {
+        len.div_ceil(self.share) as u32
+    }
+
+    fn bind(&self, buffers: Buffers<'_>) -> Result<impl FnMut(&mut CommandEncoder)> {
+        let resources = &self.gpu.resources;
+        let (x, gradient) = match buffers.x.pieces().zip(buffers.gradient.pieces()).next() {
+            Some((x, gradient)) if x.len == buffers.x.len() && buffers.x.dtype() == Dtype::F32 => {
+                (x.buffer, gradient.buffer)
+            }
+            _ => {
+                let (most, len, dtype) =
+                    (1u64 << (resources.window / 4).ilog2(), buffers.x.len(), buffers.x.dtype());
+                return Err(Error::Setting(format!(
+                    "a `WgslObjective` takes up to {most} f32 elements on this device, not {len} {dtype}; implement `Objective` over the vector's pieces"
+                )));
+            }
+        };
+        let workgroups = self.loss_terms(buffers.x.len());
+        let rows = workgroups.div_ceil(resources.limits.max_compute_workgroups_per_dimension);
+        let bindings = [x, buffers.step, gradient, buffers.loss_terms].map(|buffer| buffer.slice(..));
+        let bind_group = resources.bind_group(&self.layout, (0..).zip(bindings));
+        let dispatch =
+            Dispatch { pipeline: self.pipeline.clone(), bind_group, grid: (workgroups.div_ceil(rows), rows) };
+        Ok(move |encoder: &mut CommandEncoder| {
+            let mut pass = begin_pass(encoder);
+            pass.set_bind_group(1, &self.data, &[]);
+            dispatch.record(&mut pass);
+        })
+    }
+}
+
+/// What a [`WgslObjective`]'s `random(draw)` gives at `step`, so that a CPU objective can draw the
+/// same mini-batches.
+pub fn random(seed: u64, step: u64, draw: u32) -> u32 {
+    scramble(
+        scramble((step as u32).wrapping_add(seed_key(seed))).wrapping_add(draw.wrapping_mul(0x9e37_79b9)),
+    )
+}
+
+fn scramble(value: u32) -> u32 {
+    let a = (value ^ (value >> 16)).wrapping_mul(0x2c1b_3c6d);
+    let b = (a ^ (a >> 13)).wrapping_mul(0x297a_2d39);
+    b ^ (b >> 16)
+}

@@ -1,0 +1,165 @@
+//! What every place derives from a configuration: fixed classes of tensors, and each step's numbers.
+
+use std::sync::Arc;
+
+use crate::error::{in_range, is_decay};
+use crate::formats::{Layout, moments};
+use crate::rules::{Declaration, LARGEST_NUMBER, Structure};
+use crate::{Config, Error, Footprint, Params, Result, Rule, StateFormat};
+
+/// The part of an optimizer that is fixed at construction.
+pub(crate) struct Plan {
+    pub params: Params,
+    /// By tensor.
+    pub group_of: Vec<usize>,
+    pub class_of: Vec<usize>,
+    pub classes: Vec<Class>,
+    /// By group.
+    structures: Vec<Arc<Structure>>,
+    pub format: StateFormat,
+    pub averaged: bool,
+}
+
+/// Tensors that one kernel serves: the same rule, options and formats.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Class {
+    pub structure: Arc<Structure>,
+    pub layout: Layout,
+}
+
+/// One group's numbers for one step.
+pub(crate) struct Numbers {
+    pub lr: f64,
+    /// −1 to maximize.
+    pub sign: f64,
+    /// λ where decay joins the gradient, and αλ where it is decoupled.
+    pub weight_decay: f64,
+    /// The share of the new weights in their moving average.
+    pub average_rate: f64,
+    /// For compact moments: the unit of the ratio, and the decay of the squares.
+    pub ratio_unit: f64,
+    pub squares_decay: f64,
+    /// The fields of the WGSL struct `Hyper`, and the padding that ends it.
+    pub hyper: Vec<f32>,
+}
+
+impl Plan {
+    pub fn new<R: Rule>(config: &Config<R>, params: &Params) -> Result<Self> {
+        params.validate()?;
+        let mut group_of = vec![0; params.list.len()];
+        for (number, group) in config.groups.iter().enumerate() {
+            for &id in &group.members {
+                let index = params.index(id)?;
+                if std::mem::replace(&mut group_of[index], number + 1) != 0 {
+                    return Err(Error::tensor(
+                        &params.list[index].name,
+                        "it is in two groups; keep it in one",
+                    ));
+                }
+            }
+        }
+        let structures: Vec<_> = config.rules().map(|rule| Arc::new(rule.declare().structure)).collect();
+        let mut classes: Vec<Class> = Vec::new();
+        let mut class_of = Vec::with_capacity(group_of.len());
+        for (param, &group) in params.list.iter().zip(&group_of) {
+            let structure = &structures[group];
+            let known = classes.iter().position(|class| {
+                (class.layout.weights, class.layout.gradient) == (param.weights, param.gradient)
+                    && class.structure == *structure
+            });
+            class_of.push(known.unwrap_or_else(|| {
+                let layout = Layout::new(structure, param.weights, param.gradient, config.state);
+                classes.push(Class { structure: structure.clone(), layout });
+                classes.len() - 1
+            }));
+        }
+        let (format, averaged) = (config.state, config.average_decay.is_some());
+        let plan = Self { params: params.clone(), group_of, class_of, classes, structures, format, averaged };
+        plan.numbers(config)?;
+        Ok(plan)
+    }
+
+    pub fn class(&self, tensor: usize) -> &Class {
+        &self.classes[self.class_of[tensor]]
+    }
+
+    /// The slot of a tensor's state value called `name`.
+    pub fn slot(&self, tensor: usize, name: &str) -> Result<usize> {
+        let structure = &self.class(tensor).structure;
+        structure.stored().find(|(_, stored)| *stored == name).map(|(slot, _)| slot).ok_or_else(|| {
+            let names: Vec<_> = structure.stored().map(|(_, name)| name).collect();
+            Error::tensor(
+                &self.params.list[tensor].name,
+                format!("{} keeps no `{name}` for it, only {names:?}", structure.name),
+            )
+        })
+    }
+
+    pub fn require_average(&self) -> Result<()> {
+        let missing = || {
+            Error::Setting(
+                "this optimizer keeps no moving average; ask for one with `Config::average`".into(),
+            )
+        };
+        self.averaged.then_some(()).ok_or_else(missing)
+    }
+
+    /// Validates `config` as it stands now and returns each group's numbers.
+    pub fn numbers<R: Rule>(&self, config: &Config<R>) -> Result<Vec<Numbers>> {
+        let fixed = |what: String| {
+            Error::Setting(format!("{what} is fixed at construction; make a new optimizer to change it"))
+        };
+        if config.groups.len() + 1 != self.structures.len() {
+            return Err(fixed("the list of groups".into()));
+        }
+        if config.average_decay.is_some() != self.averaged {
+            return Err(fixed("whether there is a moving average".into()));
+        }
+        if config.state != self.format {
+            return Err(fixed("the state format".into()));
+        }
+        in_range("lr_factor", config.lr_factor, 0.0..=LARGEST_NUMBER)?;
+        let average_decay = config.average_decay.unwrap_or(0.0);
+        is_decay("average_decay", average_decay)?;
+
+        let numbers = config.rules().zip(&self.structures).map(|(rule, structure)| {
+            let Declaration { structure: now, lr, weight_decay, maximize, moment_decays, mut hyper, error } =
+                rule.declare();
+            hyper.push(0.0);
+            let in_rule = |error: Error| Error::Setting(format!("{}: {error}", now.name));
+            if let Some(error) = error {
+                return Err(in_rule(error));
+            }
+            if let Some(difference) = structure.difference(&now) {
+                return Err(fixed(difference));
+            }
+            let lr = lr * config.lr_factor;
+            in_range("lr × lr_factor", lr, 0.0..=LARGEST_NUMBER).map_err(in_rule)?;
+            let compact_decays = moment_decays.filter(|_| self.format != StateFormat::Full);
+            Ok(Numbers {
+                lr,
+                sign: if maximize { -1.0 } else { 1.0 },
+                weight_decay: if now.decoupled { lr * weight_decay } else { weight_decay },
+                average_rate: 1.0 - average_decay,
+                ratio_unit: compact_decays.map_or(Ok(1.0), moments::ratio_unit).map_err(in_rule)?,
+                squares_decay: compact_decays.map_or(0.0, |(_, squares)| squares),
+                hyper,
+            })
+        });
+        numbers.collect()
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let mut total = Footprint::default();
+        for (index, param) in self.params.list.iter().enumerate() {
+            let state = self.class(index).layout.bytes() + if self.averaged { 4 } else { 0 };
+            let [state, weights, gradient] =
+                [state, param.weights.size(), param.gradient.size()].map(|size| size as u64 * param.len);
+            total.state += state;
+            total.tensors += weights + gradient;
+            total.gradients += gradient;
+            total.moved += 2 * (state + weights) + gradient;
+        }
+        total
+    }
+}

@@ -1,0 +1,108 @@
+//! What all rules share on the host: the twins of `shaders/prepare.wgsl` and `shaders/element.wgsl`.
+
+use crate::formats::moments;
+use crate::guard::Verdict;
+use crate::plan::{Class, Numbers};
+use crate::rules::{MAX_STATE, Number, Rule};
+
+/// The largest bf16, so that no format rounds a state value up to infinity.
+pub(crate) const STATE_LIMIT: f32 = f32::from_bits(0x7f7f_0000);
+
+/// What is kept for each tensor besides its planes. The GPU's `Counters` is its twin.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Counters {
+    pub steps: u64,
+    pub saved: [f64; 4],
+    /// The scale that compact moments were last encoded with.
+    pub ratio_scale: f32,
+}
+
+/// The numbers of one tensor's step.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub k: [f64; 4],
+    /// The gradient's scale, as two factors, since their product may underflow f32.
+    scale: [f64; 2],
+    max_value: f64,
+    weight_decay: f64,
+    decoupled: bool,
+    /// Sizes that are refused.
+    gradient_limit: f64,
+    weight_limit: f64,
+    /// The size beyond which compact moments clamp a gradient.
+    clamp: Option<f64>,
+    pub stored: [bool; MAX_STATE],
+    pub average_rate: f64,
+    /// The ratio scale to decode with, and the one to encode with.
+    pub ratio_scales: [f32; 2],
+}
+
+/// One element's step, to be stored only where `accepted`.
+pub(crate) struct Outcome<N: Number> {
+    pub x: N,
+    pub accepted: N::Mask,
+    pub clamped: N::Mask,
+}
+
+impl Step {
+    /// Counts a step in `counters` and works out its numbers.
+    pub fn prepare<R: Rule>(
+        rule: &R,
+        class: &Class,
+        numbers: &Numbers,
+        verdict: &Verdict,
+        counters: &mut Counters,
+    ) -> Self {
+        counters.steps = counters.steps.saturating_add(1);
+        let t = counters.steps as f64;
+        let previous_scale = counters.ratio_scale;
+        counters.ratio_scale = moments::ratio_scale(numbers.ratio_unit, numbers.squares_decay, t);
+        let coarse = if verdict.scale < 1e-30 { 1e-30 } else { 1.0 };
+        Self {
+            k: rule.prepare(numbers.lr, t, &mut counters.saved),
+            scale: [coarse, numbers.sign * verdict.scale / coarse],
+            max_value: verdict.max_value,
+            weight_decay: numbers.weight_decay,
+            decoupled: class.structure.decoupled,
+            gradient_limit: class.structure.gradient_limit().unwrap_or(f64::INFINITY),
+            weight_limit: class.layout.weight_limit().next_up().into(),
+            clamp: class.layout.moments().map(|_| moments::GRADIENT_LIMIT),
+            stored: std::array::from_fn(|slot| {
+                class.structure.slots.get(slot).is_some_and(|(_, kind)| kind.is_some())
+            }),
+            average_rate: if t == 1.0 { 1.0 } else { numbers.average_rate },
+            ratio_scales: [previous_scale, counters.ratio_scale],
+        }
+    }
+
+    #[inline(always)]
+    pub fn element<R: Rule, N: Number>(
+        &self,
+        rule: &R,
+        x: N,
+        raw: N,
+        state: &mut [N; MAX_STATE],
+    ) -> Outcome<N> {
+        let mut g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
+        let mut x = x;
+        if self.decoupled {
+            x = x - x * self.weight_decay;
+        } else {
+            g = g + x * self.weight_decay;
+        }
+        let mut accepted =
+            raw.abs().less(g.constant(f64::INFINITY)) & g.abs().less(g.constant(self.gradient_limit));
+        let clamped = g.constant(self.clamp.unwrap_or(f64::INFINITY)).less(g.abs());
+        if let Some(limit) = self.clamp {
+            g = g.clamp(-limit, limit);
+        }
+        let x = rule.update(self.k, x, g, state);
+        accepted = accepted & x.abs().less(x.constant(self.weight_limit));
+        for slot in 0..MAX_STATE {
+            if self.stored[slot] {
+                accepted = accepted & state[slot].abs().less(x.constant(STATE_LIMIT.into()));
+            }
+        }
+        Outcome { x, accepted, clamped: clamped & accepted }
+    }
+}
