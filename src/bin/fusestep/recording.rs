@@ -14,6 +14,9 @@ use serde_json::{Map, Value};
 struct Run {
     optimizer: String,
     steps: u64,
+    /// The keyword arguments of the optimizer's constructor.
+    #[serde(default)]
+    defaults: Map<String, Value>,
     groups: Vec<Group>,
     lr_factors: Option<Vec<f64>>,
     #[serde(default)]
@@ -38,6 +41,8 @@ pub struct Recording<'a> {
     pub steps: u64,
     pub lr_factors: Option<Vec<f64>>,
     pub tolerance: Option<f64>,
+    /// What the user should know about how the file was read.
+    pub notes: Vec<String>,
 }
 
 pub struct Tensor<'a> {
@@ -69,6 +74,29 @@ fn dtype(key: &str, view: &TensorView<'_>) -> Result<Dtype> {
     })
 }
 
+/// The rule that PyTorch runs for a group with `options`, given a constructor with `defaults`.
+fn group_rule(
+    optimizer: &str,
+    defaults: &Map<String, Value>,
+    options: Map<String, Value>,
+    notes: &mut Vec<String>,
+) -> Result<AnyRule> {
+    let parse = |mut options: Map<String, Value>| {
+        ensure!(options.insert("optimizer".into(), optimizer.into()).is_none(), "unknown key `optimizer`");
+        Ok(serde_json::from_value::<AnyRule>(options.into())?)
+    };
+    let mut rule = parse(defaults.clone().into_iter().chain(options).collect())?;
+    // PyTorch fills Adagrad's sums from the constructor's argument, and never reads a group's.
+    if let (AnyRule::Adagrad(group), AnyRule::Adagrad(constructor)) = (&mut rule, parse(defaults.clone())?) {
+        let (given, used) = (group.initial_accumulator_value, constructor.initial_accumulator_value);
+        if given != used {
+            notes.push(format!("a group's `initial_accumulator_value` of {given} has no effect in PyTorch, which uses the constructor's {used}, and so does this replay; set it in `defaults`"));
+        }
+        group.initial_accumulator_value = used;
+    }
+    Ok(rule)
+}
+
 impl<'a> Recording<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let (_, metadata) =
@@ -85,12 +113,9 @@ impl<'a> Recording<'a> {
 
         let (mut params, mut tensors, mut groups) = (Params::new(), Vec::new(), Vec::new());
         let mut unused: BTreeSet<_> = file.names().into_iter().map(str::to_owned).collect();
-        for Group { params: names, mut options } in run.groups {
-            ensure!(
-                options.insert("optimizer".into(), run.optimizer.clone().into()).is_none(),
-                "a group has the unknown key `optimizer`"
-            );
-            let rule: AnyRule = serde_json::from_value(options.into())
+        let mut notes = Vec::new();
+        for Group { params: names, options } in run.groups {
+            let rule = group_rule(&run.optimizer, &run.defaults, options, &mut notes)
                 .with_context(|| format!("in group {}", groups.len()))?;
             let first = tensors.len();
             for name in names {
@@ -140,6 +165,7 @@ impl<'a> Recording<'a> {
             steps: run.steps,
             lr_factors: run.lr_factors,
             tolerance: run.tolerance,
+            notes,
         })
     }
 

@@ -42,6 +42,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     let unreadable = || format!("cannot replay {}", args.file.display());
     let bytes = std::fs::read(&args.file).with_context(unreadable)?;
     let recording = Recording::parse(&bytes).with_context(unreadable)?;
+    recording.notes.iter().for_each(|note| eprintln!("note: {note}"));
     if let Some(out) = &args.out {
         ensure!(
             out.canonicalize().ok() != Some(args.file.canonicalize()?),
