@@ -42,6 +42,14 @@ fn report_step(verdict: Verdict) {
     ledger.last = verdict;
 }
 
+// A square overflows from 2^64 on. A step that is clipped by norm has only the check of its results.
+fn gradient_limit(verdict: Verdict) -> u32 {
+    if !SQUARES_GRADIENT || verdict.max_value < 0x1p64f || verdict.exponent != 0 || verdict.scale <= 0x1p-64f {
+        return LARGEST_F32;
+    }
+    return bitcast<u32>(0x1p64f / verdict.scale) - 1u;
+}
+
 fn prepare_tensor(tensor: Bound, verdict: Verdict) {
     if tensor.reports != 0u {
         report_step(verdict);
@@ -64,6 +72,7 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
         group.sign * verdict.scale,
         verdict.exponent,
         verdict.max_value,
+        gradient_limit(verdict),
         group.weight_decay,
         select(group.average_rate, 1.0, t == 1.0),
         0u,

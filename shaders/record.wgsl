@@ -8,6 +8,8 @@ struct Record {
     scale: f32,
     exponent: i32,
     max_value: f32,
+    // The f32 bits of the largest gradient, as stored, that is accepted.
+    gradient_limit: u32,
     weight_decay: f32,
     average_rate: f32,
     skipped: u32,

@@ -8,6 +8,10 @@ use crate::rules::{MAX_STATE, Number, Rule};
 /// The largest bf16, so that no format rounds a state value up to infinity.
 pub(crate) const STATE_LIMIT: f32 = f32::from_bits(0x7f7f_0000);
 
+/// 2⁶⁴, from which a square overflows f32, and 2¹²⁸, which f32 rounds to infinity.
+const SQUARE_LIMIT: f64 = (1u128 << 64) as f64;
+const BEYOND_F32: f64 = SQUARE_LIMIT * SQUARE_LIMIT;
+
 /// What is kept for each tensor besides its planes. The GPU's `Counters` is its twin.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Counters {
@@ -26,7 +30,9 @@ pub(crate) struct Step {
     max_value: f64,
     weight_decay: f64,
     decoupled: bool,
-    /// Sizes that are refused.
+    /// Whether scaling and clipping take more than one multiplication.
+    guarded: bool,
+    /// Sizes that are refused: of the gradient as stored, and of the new weight.
     gradient_limit: f64,
     weight_limit: f64,
     /// The size beyond which compact moments clamp a gradient.
@@ -64,7 +70,12 @@ impl Step {
             max_value: verdict.max_value,
             weight_decay: numbers.weight_decay,
             decoupled: class.structure.decoupled,
-            gradient_limit: class.structure.gradient_limit().unwrap_or(f64::INFINITY),
+            guarded: coarse != 1.0 || verdict.max_value < Verdict::UNGUARDED.max_value,
+            gradient_limit: if class.structure.squares_gradient() && verdict.max_value >= SQUARE_LIMIT {
+                (SQUARE_LIMIT / verdict.scale).min(BEYOND_F32)
+            } else {
+                BEYOND_F32
+            },
             weight_limit: class.layout.weight_limit().next_up().into(),
             clamp: class.layout.moments().map(|_| moments::GRADIENT_LIMIT),
             stored: std::array::from_fn(|slot| {
@@ -83,15 +94,17 @@ impl Step {
         raw: N,
         state: &mut [N; MAX_STATE],
     ) -> Outcome<N> {
-        let mut g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
+        let mut g = raw * self.scale[1];
+        if self.guarded {
+            g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
+        }
         let mut x = x;
         if self.decoupled {
             x = x - x * self.weight_decay;
         } else {
             g = g + x * self.weight_decay;
         }
-        let mut accepted =
-            raw.abs().less(g.constant(f64::INFINITY)) & g.abs().less(g.constant(self.gradient_limit));
+        let mut accepted = raw.abs().less(raw.constant(self.gradient_limit));
         let clamped = g.constant(self.clamp.unwrap_or(f64::INFINITY)).less(g.abs());
         if let Some(limit) = self.clamp {
             g = g.clamp(-limit, limit);

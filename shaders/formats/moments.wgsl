@@ -17,6 +17,10 @@ fn encode_squares(squares: f32, noise: u32) -> u32 {
     return (clamp(bitcast<u32>(squares), SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> 12u)) >> 20u;
 }
 
+fn mean_unit(squares_code: u32, scale: f32) -> f32 {
+    return bitcast<f32>((squares_code << 19u) + (bitcast<u32>(scale) - (50u << 23u)));
+}
+
 fn ratio_codes(bits: u32) -> vec2f {
     let largest = f32((1u << (bits - 1u)) - 1u);
     return vec2f(largest, largest * (1.0 + 1.0 / RATIO_RANGE));
@@ -27,12 +31,17 @@ fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
     return f32(code) * unit / (pole - abs(f32(code)));
 }
 
+// The code is in the bits from RATIO_POINT up.
+const RATIO_POINT = 14u;
+
 fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
     let largest = ratio_codes(bits).x;
     let pole = ratio_codes(bits).y;
-    let exact = min(pole * abs(mean) / (unit + abs(mean)), largest);
-    let below = floor(exact);
-    let up = f32(noise) * (0x1p-32f * pole - 0x1p-32f * exact) < (exact - below) * (pole - (below + 1.0));
-    let code = bitcast<u32>(select(below, below + 1.0, up)) | (bitcast<u32>(mean) & SIGN);
-    return bitcast<u32>(bitcast<f32>(code) + 12582912.0);
+    var code = clamp(mean / (unit + abs(mean)), -largest / pole, largest / pole) * pole;
+    if bits < 8u {
+        let fraction = fract(code);
+        let reciprocal = (0x7ef30000u - bitcast<u32>(pole - abs(code))) | (bitcast<u32>(code) & SIGN);
+        code -= (fraction - fraction * fraction) * bitcast<f32>(reciprocal);
+    }
+    return bitcast<u32>(code + 768.0) + (noise >> (32u - RATIO_POINT));
 }

@@ -3,16 +3,27 @@
 const WEIGHT_FIELD = 4u;
 const STRIDES = array(0x9e3779b9u, 0x6a09e667u, 0x4d82b447u, 0xa54ff53bu, 0xbb67ae85u);
 
-struct Noise {
-    key: u32,
-    step: u32,
-    first: u32,
+// A field's draw for a unit's first element, and the stride to the next.
+fn draws(key: u32, steps: u32, first: u32, stride: u32) -> vec2u {
+    let origin = key * stride;
+    let across = (origin << 16u) | (origin >> 16u) | 1u;
+    return vec2u(origin + steps * stride + first * across, across);
 }
 
-// 32 uniform bits for one field of element `first + index`.
-fn draw(noise: Noise, index: u32, field: u32) -> u32 {
-    // Multiplied out, so that a unit's elements share one product.
-    let spread = noise.first * 0x2c1b3c6du + noise.key + index * 0x2c1b3c6du;
-    let hash = (spread ^ (spread >> 15u)) * 0x297a2d39u;
-    return (hash << (field * 7u % 25u)) + noise.step * STRIDES[field];
+// The draws of every field, worked out once a unit. Those that no format uses are optimized away.
+var<private> noise: array<vec2u, 5>;
+
+fn start_noise(key: u32, steps: u32, first: u32) {
+    noise = array(
+        draws(key, steps, first, STRIDES[0]),
+        draws(key, steps, first, STRIDES[1]),
+        draws(key, steps, first, STRIDES[2]),
+        draws(key, steps, first, STRIDES[3]),
+        draws(key, steps, first, STRIDES[4]),
+    );
+}
+
+// 32 uniform bits for one field of the unit's element `i`.
+fn draw(field: u32, i: u32) -> u32 {
+    return noise[field].x + i * noise[field].y;
 }

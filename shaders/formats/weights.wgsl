@@ -41,19 +41,21 @@ fn from_wide(dtype: u32, wide: u32) -> u32 {
 // The full-precision weight, from the weight in the upper half of `rounded`.
 fn join(dtype: u32, rounded: u32, remainder: i32) -> f32 {
     let wide = rounded + bitcast<u32>(remainder);
-    return bitcast<f32>(from_wide(dtype, select(wide, rounded, bitcast<i32>(wide ^ rounded) < 0)));
+    let stale = select(bitcast<i32>(wide ^ rounded) < 0, bitcast<f32>(rounded) == 0.0, dtype == DTYPE_BF16);
+    return bitcast<f32>(from_wide(dtype, select(wide, rounded, stale)));
 }
 
-// The weight, and a word whose lower half starts with the bits of the remainder that are kept.
+// Two words: the weight is the upper half of the first, and the bits of the remainder that are
+// kept lead the lower half of the second.
 fn split(dtype: u32, kept: u32, value: f32, noise: u32) -> vec2u {
     var wide = to_wide(dtype, value);
     if kept == REMAINDER_NONE {
-        return vec2u((wide + (noise >> 16u)) >> 16u, 0u);
+        return vec2u(wide + (noise >> 16u), 0u);
     }
     if kept == REMAINDER_PACKED {
         wide += noise >> 22u;
     }
-    return vec2u((wide + 0x8000u) >> 16u, wide);
+    return vec2u(wide + 0x8000u, wide);
 }
 
 // Whether the f32 with these bits is no larger than the one with the bits `limit`. WGSL may

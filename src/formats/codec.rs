@@ -5,14 +5,14 @@
 
 use std::iter::zip;
 
-use super::moments::{decode_mean, decode_squares, encode_mean, encode_squares};
+use super::moments::{decode_mean, decode_squares, encode_mean, encode_squares, mean_unit};
 use super::noise::{Noise, WEIGHT_FIELD};
 use super::weights::{from_wide, join, split};
 use super::{Dtype, Layout, Plane, Remainder};
 use crate::rules::MAX_STATE;
 
-/// The low bits of a [`Plane::Moments`].
-const LOW: u16 = 63;
+/// The bits of the mean square in a [`Plane::Moments`].
+const SQUARES: u16 = 0x3ff;
 
 #[inline(always)]
 fn halves(bytes: &[u8]) -> impl Iterator<Item = u16> {
@@ -44,9 +44,9 @@ impl Layout {
     #[inline(always)]
     pub fn decode_remainders(&self, planes: &[impl AsRef<[u8]>], remainders: &mut [i16]) {
         let Some(plane) = self.remainder_plane() else { return remainders.fill(0) };
-        let shift = if self.remainder == Remainder::Packed { 10 } else { 0 };
+        let others = if self.remainder == Remainder::Packed { SQUARES } else { 0 };
         for (remainder, half) in zip(remainders, halves(planes[plane].as_ref())) {
-            *remainder = (half << shift) as i16;
+            *remainder = (half & !others) as i16;
         }
     }
 
@@ -54,9 +54,9 @@ impl Layout {
     #[inline(always)]
     pub fn encode_remainders(&self, remainders: &[i16], planes: &mut [impl AsMut<[u8]>]) {
         let Some(plane) = self.remainder_plane() else { return };
-        let (others, shift) = if self.remainder == Remainder::Packed { (!LOW, 10) } else { (0, 0) };
+        let others = if self.remainder == Remainder::Packed { SQUARES } else { 0 };
         for (half, &remainder) in zip(halves_mut(planes[plane].as_mut()), remainders) {
-            *half = (u16::from_le_bytes(*half) & others | remainder as u16 >> shift).to_le_bytes();
+            *half = (u16::from_le_bytes(*half) & others | remainder as u16 & !others).to_le_bytes();
         }
     }
 
@@ -78,13 +78,13 @@ impl Layout {
     /// Each weight must be within [`Layout::weight_limit`].
     #[inline(always)]
     pub fn encode_weights(&self, weights: &[f32], noise: Noise, bytes: &mut [u8], remainders: &mut [i16]) {
+        let draw = noise.draws(WEIGHT_FIELD);
         macro_rules! split_all {
             ($dtype:ident, $kept:ident) => {
                 for (index, ((half, remainder), &weight)) in
                     zip(zip(halves_mut(bytes), remainders), weights).enumerate()
                 {
-                    let parts =
-                        split(Dtype::$dtype, Remainder::$kept, weight, noise.draw(index, WEIGHT_FIELD));
+                    let parts = split(Dtype::$dtype, Remainder::$kept, weight, draw(index));
                     (*half, *remainder) = (parts.0.to_le_bytes(), parts.1);
                 }
             };
@@ -111,15 +111,17 @@ impl Layout {
                 Plane::Moments(slot) => {
                     let (means, squares) = slots.split_at_mut(slot + 1);
                     let moments = zip(zip(means[slot].iter_mut(), squares[0].iter_mut()), halves(bytes));
+                    let decode = |bits, half: u16, ratio| {
+                        let code = (half & SQUARES).into();
+                        (decode_mean(bits, ratio, mean_unit(code, scale)), decode_squares(code))
+                    };
                     if self.remainder == Remainder::Packed {
                         for (((mean, square), half), &ratio) in zip(moments, planes[index + 1].as_ref()) {
-                            *square = decode_squares(u32::from(half) >> 6);
-                            *mean = decode_mean(8, (ratio as i8).into(), scale * square.sqrt());
+                            (*mean, *square) = decode(8, half, (ratio as i8).into());
                         }
                     } else {
                         for ((mean, square), half) in moments {
-                            *square = decode_squares(u32::from(half) >> 6);
-                            *mean = decode_mean(6, i32::from(half) << 26 >> 26, scale * square.sqrt());
+                            (*mean, *square) = decode(6, half, (half as i16 >> 10).into());
                         }
                     }
                 }
@@ -143,37 +145,32 @@ impl Layout {
             match plane {
                 Plane::F32(slot) => bytes.copy_from_slice(bytemuck::cast_slice(slots[slot])),
                 Plane::Bf16(slot) => {
-                    assert!(slot < MAX_STATE);
+                    let draw = noise.draws(slot);
                     for (index, (half, &value)) in zip(halves_mut(bytes), slots[slot].iter()).enumerate() {
-                        *half = split(Dtype::Bf16, Remainder::None, value, noise.draw(index, slot))
-                            .0
-                            .to_le_bytes();
+                        *half = split(Dtype::Bf16, Remainder::None, value, draw(index)).0.to_le_bytes();
                     }
                 }
                 Plane::Moments(slot) => {
-                    let moments =
-                        zip(halves_mut(bytes), zip(slots[slot].iter(), slots[slot + 1].iter())).enumerate();
+                    let (draw_mean, draw_squares) = (noise.draws(slot), noise.draws(slot + 1));
+                    let moments = zip(halves_mut(bytes), zip(slots[slot].iter(), slots[slot + 1].iter()));
+                    let encode = |bits, index, mean, square| {
+                        let code = encode_squares(square, draw_squares(index));
+                        (encode_mean(bits, mean, mean_unit(code, scale), draw_mean(index)), code)
+                    };
                     if self.remainder == Remainder::Packed {
-                        for ((index, (half, (&mean, &square))), ratio) in zip(moments, later[0].as_mut()) {
-                            let code = encode_squares(square, noise.draw(index, slot + 1));
-                            *ratio = encode_mean(
-                                8,
-                                mean,
-                                scale * decode_squares(code).sqrt(),
-                                noise.draw(index, slot),
-                            ) as u8;
-                            *half = ((code << 6) as u16 | u16::from_le_bytes(*half) & LOW).to_le_bytes();
+                        for (index, ((half, (&mean, &square)), byte)) in
+                            zip(moments, later[0].as_mut()).enumerate()
+                        {
+                            let (ratio, code) = encode(8, index, mean, square);
+                            (*byte, *half) = (
+                                ratio as u8,
+                                (u16::from_le_bytes(*half) & !SQUARES | code as u16).to_le_bytes(),
+                            );
                         }
                     } else {
-                        for (index, (half, (&mean, &square))) in moments {
-                            let code = encode_squares(square, noise.draw(index, slot + 1));
-                            let ratio = encode_mean(
-                                6,
-                                mean,
-                                scale * decode_squares(code).sqrt(),
-                                noise.draw(index, slot),
-                            );
-                            *half = ((code << 6 | ratio & u32::from(LOW)) as u16).to_le_bytes();
+                        for (index, (half, (&mean, &square))) in moments.enumerate() {
+                            let (ratio, code) = encode(6, index, mean, square);
+                            *half = ((ratio << 10 | code) as u16).to_le_bytes();
                         }
                     }
                 }

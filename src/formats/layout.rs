@@ -16,10 +16,10 @@ pub(crate) enum Plane {
     /// The state value of this slot.
     F32(usize),
     Bf16(usize),
-    /// The moments of this slot and the next: 10 bits of mean square above 6 low bits, which hold
+    /// The moments of this slot and the next: 10 bits of mean square below 6 high bits, which hold
     /// the ratio, or the remainder where that is [`Remainder::Packed`].
     Moments(usize),
-    /// An 8-bit ratio, directly after a `Moments` plane whose low bits hold the remainder.
+    /// An 8-bit ratio, directly after a `Moments` plane whose high bits hold the remainder.
     Ratio,
     /// A [`Remainder::Whole`].
     Remainder,

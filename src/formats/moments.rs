@@ -43,6 +43,15 @@ pub fn encode_squares(squares: f32, noise: u32) -> u32 {
     (squares.to_bits().clamp(SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> 12)) >> 20
 }
 
+/// The mean whose ratio is 1: about `scale` times the root of the v with this code.
+///
+/// Halving and adding float bits comes within 9% of that. No more is needed, since encoding and
+/// decoding use the same value.
+#[inline(always)]
+pub fn mean_unit(squares_code: u32, scale: f32) -> f32 {
+    f32::from_bits((squares_code << 19).wrapping_add(scale.to_bits().wrapping_sub(50 << 23)))
+}
+
 /// The largest code of `bits` bits with a sign, and the code that an infinite ratio would have.
 #[inline(always)]
 fn ratio_codes(bits: u32) -> (f32, f32) {
@@ -50,7 +59,6 @@ fn ratio_codes(bits: u32) -> (f32, f32) {
     (largest, largest * (1.0 + 1.0 / RATIO_RANGE))
 }
 
-/// `unit` is the mean whose ratio is 1: the scale times the root of the stored v.
 #[inline(always)]
 pub fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
     let (_, pole) = ratio_codes(bits);
@@ -61,12 +69,16 @@ pub fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
 #[inline(always)]
 pub fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
     let (largest, pole) = ratio_codes(bits);
-    let exact = pole * mean.abs() / (unit + mean.abs());
-    let exact = if exact < largest { exact } else { largest };
-    let below = exact.floor();
-    // These odds leave the mean unbiased, not its code.
-    let uniform = (noise >> 8) as i32 as f32 / (1 << 24) as f32;
-    let up = uniform * (pole - exact) < (exact - below) * (pole - (below + 1.0));
-    // Adding 1.5 × 2²³ leaves a small whole number in the low bits.
-    ((if up { below + 1.0 } else { below }).copysign(mean) + 12_582_912.0).to_bits()
+    let mut code = mean / (unit + mean.abs()) * pole;
+    code = if code < largest { code } else { largest };
+    code = if code > -largest { code } else { -largest };
+    if bits < 8 {
+        // Codes lie further apart away from 0, so even odds would bias the mean outwards. The
+        // reciprocal is within 7%. With 8 bits the bias is below 0.1% anyway.
+        let fraction = code - code.floor();
+        let reciprocal = f32::from_bits(0x7ef3_0000 - (pole - code.abs()).to_bits());
+        code -= (fraction - fraction * fraction) * reciprocal.copysign(code);
+    }
+    // Adding 768 leaves the code in fixed point, with 14 bits of fraction.
+    (code + 768.0).to_bits().wrapping_add(noise >> 18) >> 14
 }

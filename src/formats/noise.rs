@@ -4,18 +4,19 @@
 pub(crate) const WEIGHT_FIELD: usize = 4;
 
 /// For each field, the fraction of a badly approximable number: φ, √2, (√13 − 1)/2, √7 and √3.
-pub(crate) const STRIDES: [u32; 5] = [0x9e37_79b9, 0x6a09_e667, 0x4d82_b447, 0xa54f_f53b, 0xbb67_ae85];
+const STRIDES: [u32; 5] = [0x9e37_79b9, 0x6a09_e667, 0x4d82_b447, 0xa54f_f53b, 0xbb67_ae85];
 
 /// The noise of one tensor at one step, from some element on.
 ///
-/// Each element starts at a hashed point of the unit circle and moves round it by an irrational
-/// stride at each step. Every draw is uniform, so rounding is unbiased, and successive draws
-/// spread evenly, so their errors largely cancel in a moving average.
+/// A draw is a point of the unit circle. It moves round by an irrational stride at each step, and
+/// from one element to the next by a stride that the tensor's key picks at random. Draws are
+/// uniform, so rounding is unbiased; successive ones spread evenly, so their errors largely cancel
+/// in a moving average; and each costs one addition.
 #[derive(Clone, Copy)]
 pub(crate) struct Noise {
-    pub key: u32,
-    pub step: u32,
-    pub first: u32,
+    key: u32,
+    step: u32,
+    first: u32,
 }
 
 impl Noise {
@@ -27,17 +28,21 @@ impl Noise {
         Self { first: self.first.wrapping_add(elements as u32), ..self }
     }
 
-    /// 32 uniform bits for one field of element `first + index`.
+    /// One field's draws, of 32 bits, for element `first` and those after it.
     #[inline(always)]
-    pub fn draw(self, index: usize, field: usize) -> u32 {
-        let spread = self.first.wrapping_add(index as u32).wrapping_mul(0x2c1b_3c6d).wrapping_add(self.key);
-        let hash = (spread ^ (spread >> 15)).wrapping_mul(0x297a_2d39);
-        (hash << (field * 7 % 25)).wrapping_add(self.step.wrapping_mul(STRIDES[field]))
+    pub fn draws(self, field: usize) -> impl Fn(usize) -> u32 {
+        let origin = self.key.wrapping_mul(STRIDES[field]);
+        let across = origin.rotate_left(16) | 1;
+        let start = origin
+            .wrapping_add(self.step.wrapping_mul(STRIDES[field]))
+            .wrapping_add(self.first.wrapping_mul(across));
+        #[inline(always)]
+        move |index| start.wrapping_add((index as u32).wrapping_mul(across))
     }
 }
 
-/// Keys are part of the checkpoint format, so they cannot come from the standard hasher, which
-/// may change between Rust releases.
+/// Keys decide a resumed run's bits, so they cannot come from the standard hasher, which may
+/// change between Rust releases.
 pub(crate) fn name_key(name: &str) -> u32 {
     seed_key(name.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte))))
 }

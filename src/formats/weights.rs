@@ -39,8 +39,10 @@ pub fn from_wide(dtype: Dtype, wide: u32) -> f32 {
 pub fn join(dtype: Dtype, weight: u16, remainder: i16) -> f32 {
     let rounded = u32::from(weight) << 16;
     let wide = rounded.wrapping_add_signed(remainder.into());
-    // The caller may have written zero over a weight with a negative remainder.
-    from_wide(dtype, if (wide ^ rounded) & SIGN == 0 { wide } else { rounded })
+    // The caller may have written zero over a weight with a negative remainder. Beside a bf16 zero
+    // any remainder is subnormal, so there the cheaper test will do.
+    let stale = if dtype == Dtype::Bf16 { rounded & !SIGN == 0 } else { (wide ^ rounded) & SIGN != 0 };
+    from_wide(dtype, if stale { rounded } else { wide })
 }
 
 /// The weight and remainder of `value`, rounding with `noise` what `kept` has no room for.

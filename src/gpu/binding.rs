@@ -5,7 +5,7 @@ use wgpu::{BindGroup, Buffer, BufferSlice, BufferUsages};
 use super::batch::{Batch, Packer};
 use super::device::{ALIGNMENT, Dispatch, Resources};
 use super::engine::Engine;
-use super::layouts::{Bound, Job, Partial};
+use super::layouts::{self, Job, Partial};
 use super::segments::Segments;
 use super::source::{AVERAGE_BINDING, FIRST_WINDOW, Pass, STATE_BINDING, Variant};
 use crate::Result;
@@ -19,7 +19,9 @@ pub struct Binding {
     segments: Segments,
     /// With its class.
     pub(super) prepares: Vec<(usize, Dispatch)>,
-    pub(super) steps: Vec<Dispatch>,
+    steps: Vec<Bound>,
+    /// `steps` with their pipelines: unguarded, and guarded.
+    ready: [OnceLock<Vec<Dispatch>>; 2],
     /// Planned when a guard first measures this binding.
     norm: OnceLock<Norm>,
 }
@@ -38,7 +40,7 @@ impl Binding {
         for (class, share) in
             segments.classes.iter().enumerate().filter(|(_, share)| !share.tensors.is_empty())
         {
-            let bound = |(position, &tensor): (usize, &usize)| Bound {
+            let bound = |(position, &tensor): (usize, &usize)| layouts::Bound {
                 tensor: tensor as u32,
                 record: engine.tensors[tensor].record,
                 group: engine.tensors[tensor].group,
@@ -68,22 +70,38 @@ impl Binding {
                     (STATE_BINDING, chunk.tiles.as_ref()),
                     (AVERAGE_BINDING, chunk.average.as_ref()),
                 ];
-                planned.dispatch(
+                planned.bind(
                     engine,
                     &segments,
                     &tables,
                     bindings.into_iter().filter_map(|(number, buffer)| Some((number, buffer?))),
                 )
             };
-            Ok((lists.into_iter().map(prepare).collect(), planned.iter().map(step).collect::<Result<_>>()?))
+            Ok((lists.into_iter().map(prepare).collect(), planned.iter().map(step).collect()))
         })?;
-        Ok(Self { owner: engine.serial, segments, prepares, steps, norm: OnceLock::new() })
+        Ok(Self {
+            owner: engine.serial,
+            segments,
+            prepares,
+            steps,
+            ready: Default::default(),
+            norm: OnceLock::new(),
+        })
     }
 
     /// The dispatches of an unguarded step: those over the elements, and a tiny one before them
     /// for each kind of tensor.
     pub fn dispatches(&self) -> usize {
         self.prepares.len() + self.steps.len()
+    }
+
+    pub(super) fn steps(&self, engine: &Engine, guarded: bool) -> Result<&[Dispatch]> {
+        let ready = &self.ready[usize::from(guarded)];
+        if let Some(steps) = ready.get() {
+            return Ok(steps);
+        }
+        let steps = self.steps.iter().map(|step| step.compile(engine, guarded)).collect::<Result<_>>()?;
+        Ok(ready.get_or_init(|| steps))
     }
 
     pub(super) fn norm(&self, engine: &Engine) -> Result<&Norm> {
@@ -98,9 +116,9 @@ impl Binding {
         let norm = resources.caught(|| {
             let tables = tables.upload(resources)?;
             let partials = resources.buffer("fusestep partial sums", bytes, BufferUsages::STORAGE);
-            let dispatches = planned
-                .iter()
-                .map(|planned| planned.dispatch(engine, &self.segments, &tables, [(2, &partials)]));
+            let dispatches = planned.iter().map(|planned| {
+                planned.bind(engine, &self.segments, &tables, [(2, &partials)]).compile(engine, false)
+            });
             let bind_group =
                 (count > 0).then(|| resources.bind_group(&engine.single_layout, [(0, partials.slice(..))]));
             Ok(Norm { dispatches: dispatches.collect::<Result<_>>()?, partials: bind_group })
@@ -146,7 +164,7 @@ fn plan(
                 sizes: (layout.weights.size() as u32, layout.gradient.size() as u32),
             };
             planned.extend(packer.pack(segments, partials).into_iter().map(|batch| {
-                let variant = Variant { pass, wide, windows: batch.kind };
+                let variant = Variant { pass, wide, guarded: false, windows: batch.kind };
                 Planned { class, variant, jobs: tables.add(resources, &batch.jobs), batch }
             }));
         }
@@ -155,14 +173,15 @@ fn plan(
 }
 
 impl Planned {
-    fn dispatch<'a>(
+    fn bind<'a>(
         &self,
         engine: &Engine,
         segments: &Segments,
         tables: &[Buffer],
         own: impl IntoIterator<Item = (u32, &'a Buffer)>,
-    ) -> Result<Dispatch> {
-        let kernel = engine.classes[self.class].kernels.get(&engine.resources, self.variant)?;
+    ) -> Bound {
+        let Self { class, variant, .. } = *self;
+        let layout = engine.classes[class].kernels.layout(&engine.resources, variant.pass, variant.windows);
         let mut bindings = vec![(0, self.jobs.slice(tables))];
         for (number, buffer) in own {
             bindings.push((number, buffer.slice(..)));
@@ -175,12 +194,25 @@ impl Planned {
             };
             (FIRST_WINDOW + index, slice)
         }));
-        let bind_group = engine.resources.bind_group(&kernel.layout, bindings);
-        Ok(Dispatch {
-            pipeline: kernel.pipeline,
-            bind_group,
-            grid: (self.batch.width, self.batch.jobs.len() as u32),
-        })
+        let bind_group = engine.resources.bind_group(&layout, bindings);
+        Bound { class, variant, bind_group, grid: (self.batch.width, self.batch.jobs.len() as u32) }
+    }
+}
+
+/// A dispatch but for its pipeline, which depends on whether the step is guarded.
+struct Bound {
+    class: usize,
+    variant: Variant,
+    bind_group: BindGroup,
+    grid: (u32, u32),
+}
+
+impl Bound {
+    fn compile(&self, engine: &Engine, guarded: bool) -> Result<Dispatch> {
+        let pipeline = engine.classes[self.class]
+            .kernels
+            .pipeline(&engine.resources, Variant { guarded, ..self.variant })?;
+        Ok(Dispatch { pipeline, bind_group: self.bind_group.clone(), grid: self.grid })
     }
 }
 

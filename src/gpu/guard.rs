@@ -4,7 +4,7 @@ use wgpu::{
 };
 
 use super::binding::Norm;
-use super::device::{Access, Cached, Resources, begin_pass};
+use super::device::{Access, Cached, Dispatch, Resources, begin_pass};
 use super::engine::Engine;
 use super::source::{self, HARDWARE_NORM};
 use super::transfer::Transfer;
@@ -56,13 +56,13 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
-    pub(super) fn record(&self, pass: &mut ComputePass<'_>, verdict: &BindGroup) {
+    pub(super) fn record(&self, pass: &mut ComputePass<'_>, verdict: &BindGroup, steps: &[Dispatch]) {
         for ((_, prepare), numbers) in self.binding.prepares.iter().zip(&self.numbers) {
             pass.set_bind_group(1, numbers, &[]);
             pass.set_bind_group(2, verdict, &[]);
             prepare.record(pass);
         }
-        self.binding.steps.iter().for_each(|step| step.record(pass));
+        steps.iter().for_each(|step| step.record(pass));
     }
 }
 
@@ -181,12 +181,14 @@ impl Guard {
         parts: &[Part<'_>],
     ) -> Result<usize> {
         let (norms, settings) = (norms(measured)?, self.settings(given)?);
+        let steps =
+            parts.iter().map(|part| part.binding.steps(part.engine, true)).collect::<Result<Vec<_>>>()?;
         let mut pass = begin_pass(encoder);
         let norm_dispatches = self.record_norms(&mut pass, &norms, &settings);
         pass.set_pipeline(&self.decide);
         pass.set_bind_group(0, &settings, &[]);
         pass.dispatch_workgroups(1, 1, 1);
-        parts.iter().for_each(|part| part.record(&mut pass, &self.verdict));
+        parts.iter().zip(steps).for_each(|(part, steps)| part.record(&mut pass, &self.verdict, steps));
         Ok(norm_dispatches + 1 + parts.iter().map(|part| part.binding.dispatches()).sum::<usize>())
     }
 

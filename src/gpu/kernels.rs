@@ -1,5 +1,5 @@
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use wgpu::{BindGroupLayout, ComputePipeline};
 
@@ -14,19 +14,14 @@ use crate::{Error, Launch, Result};
 const HARDWARE_WINDOWS: u32 = 64;
 const SOFTWARE_WINDOWS: u32 = 4;
 
-#[derive(Clone)]
-pub(super) struct Kernel {
-    pub pipeline: ComputePipeline,
-    pub layout: BindGroupLayout,
-}
-
-/// One class's kernels over its elements, each compiled when a binding first needs it.
+/// One class's kernels over its elements, each compiled when a step first needs it.
 pub(super) struct Kernels {
     class: Class,
     averaged: bool,
     step: Launch,
     norm: Launch,
-    compiled: Mutex<HashMap<Variant, Kernel>>,
+    layouts: Mutex<HashMap<(Pass, u32), BindGroupLayout>>,
+    pipelines: Mutex<HashMap<Variant, ComputePipeline>>,
 }
 
 impl Kernels {
@@ -49,7 +44,7 @@ impl Kernels {
         let usual = source::kernel(
             class,
             averaged,
-            Variant { pass: Pass::Step, wide: true, windows: Windows::Apart },
+            Variant { pass: Pass::Step, wide: true, guarded: false, windows: Windows::Apart },
             step,
         );
         resources.checked_module(class.structure.name, class.structure.wgsl, &usual).await?;
@@ -58,7 +53,8 @@ impl Kernels {
             averaged,
             step,
             norm: resources.launch(HARDWARE_NORM),
-            compiled: Mutex::default(),
+            layouts: Mutex::default(),
+            pipelines: Mutex::default(),
         })
     }
 
@@ -83,26 +79,27 @@ impl Kernels {
         free.min(if resources.software { SOFTWARE_WINDOWS } else { HARDWARE_WINDOWS })
     }
 
-    pub fn get(&self, resources: &Resources, variant: Variant) -> Result<Kernel> {
-        let mut compiled = self.compiled.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        if let Some(kernel) = compiled.get(&variant) {
-            return Ok(kernel.clone());
+    pub fn layout(&self, resources: &Resources, pass: Pass, windows: Windows) -> BindGroupLayout {
+        let mut layouts = self.layouts.lock().unwrap_or_else(PoisonError::into_inner);
+        let layout = layouts.entry((pass, windows.count())).or_insert_with(|| {
+            let windows = (0..windows.count()).map(|index| (FIRST_WINDOW + index, Access::Write));
+            resources.layout(self.own_bindings(pass).into_iter().chain(windows))
+        });
+        layout.clone()
+    }
+
+    pub fn pipeline(&self, resources: &Resources, variant: Variant) -> Result<ComputePipeline> {
+        let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pipeline) = pipelines.get(&variant) {
+            return Ok(pipeline.clone());
         }
-        let kernel = resources.caught(|| {
-            let windows = (0..variant.windows.count()).map(|index| (FIRST_WINDOW + index, Access::Write));
-            let layout = resources.layout(self.own_bindings(variant.pass).into_iter().chain(windows));
+        let pipeline = resources.caught(|| {
             let text = source::kernel(&self.class, self.averaged, variant, self.launch(variant.pass));
-            Ok(Kernel {
-                pipeline: resources.pipeline(
-                    &resources.module(self.class.structure.name, &text),
-                    "main",
-                    &[&layout],
-                ),
-                layout,
-            })
+            let layout = self.layout(resources, variant.pass, variant.windows);
+            Ok(resources.pipeline(&resources.module(self.class.structure.name, &text), "main", &[&layout]))
         })?;
-        compiled.insert(variant, kernel.clone());
-        Ok(kernel)
+        pipelines.insert(variant, pipeline.clone());
+        Ok(pipeline)
     }
 }
 

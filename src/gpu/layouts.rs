@@ -97,7 +97,7 @@ twins! {
 
 /// The size of a `Record` whose `Hyper` has this many words. The host never looks inside one.
 pub(super) fn record_size(hyper_words: usize) -> u64 {
-    (56 + 4 * hyper_words as u64).next_multiple_of(16)
+    (60 + 4 * hyper_words as u64).next_multiple_of(16)
 }
 
 /// `NORM_SHIFT` in `shaders/ledger.wgsl`, as it acts on a square.

@@ -50,7 +50,7 @@ impl<R: Rule> Optimizer<R> {
     /// dispatches. A tensor that is left out keeps its state and step count.
     ///
     /// The buffers need `BufferUsages::STORAGE`. Weights and gradients may share buffers, and
-    /// gradients may share bytes. A kernel is compiled when a binding first needs it.
+    /// gradients may share bytes.
     pub fn bind<'a>(
         &self,
         tensors: impl IntoIterator<Item = (ParamId, impl Into<Tensor<'a>>, impl Into<Tensor<'a>>)>,
@@ -61,10 +61,12 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Records one step. It never submits, polls or blocks; an encoder that is dropped changes
-    /// nothing. Gradients are not written, and neither is any byte outside the weights.
+    /// nothing. Gradients are not written, and neither is any byte outside the weights. A kernel is
+    /// compiled by the first step that needs it.
     pub fn step(&mut self, encoder: &mut CommandEncoder, tensors: &Binding) -> Result<()> {
         let part = self.on(tensors)?;
-        part.record(&mut begin_pass(encoder), &part.engine.unguarded);
+        let steps = tensors.steps(part.engine, false)?;
+        part.record(&mut begin_pass(encoder), &part.engine.unguarded, steps);
         Ok(())
     }
 

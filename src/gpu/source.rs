@@ -53,6 +53,8 @@ impl Windows {
 pub(super) struct Variant {
     pub pass: Pass,
     pub wide: bool,
+    /// Whether a step may clip, which costs a few instructions an element.
+    pub guarded: bool,
     pub windows: Windows,
 }
 
@@ -80,19 +82,20 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
     for class in &plan.classes {
         let prefix = format!("{}/{}/{}", class.structure.name, class.layout.weights, class.layout.gradient);
         all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(&class.structure) });
-        let step = [Windows::Apart, Windows::Any(1), Windows::Any(3)].map(|windows| (Pass::Step, windows));
-        for (pass, windows) in
-            step.into_iter().chain([(Pass::Norm, Windows::Any(1)), (Pass::Norm, Windows::Any(3))])
-        {
+        let kinds = [
+            ("step", Pass::Step, false, Windows::Apart),
+            ("step", Pass::Step, false, Windows::Any(1)),
+            ("guarded", Pass::Step, true, Windows::Apart),
+            ("guarded", Pass::Step, true, Windows::Any(3)),
+            ("norm", Pass::Norm, false, Windows::Any(1)),
+            ("norm", Pass::Norm, false, Windows::Any(3)),
+        ];
+        for (kind, pass, guarded, windows) in kinds {
+            let launch =
+                if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
             for (wide, width) in [(true, "wide"), (false, "narrow")] {
-                let launch =
-                    if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
-                let name =
-                    format!("{prefix}/{}/{width}/{}", format!("{pass:?}").to_lowercase(), windows.count());
-                all.push(Shader {
-                    name,
-                    source: kernel(class, plan.averaged, Variant { pass, wide, windows }, launch),
-                });
+                let source = kernel(class, plan.averaged, Variant { pass, wide, guarded, windows }, launch);
+                all.push(Shader { name: format!("{prefix}/{kind}/{width}/{}", windows.count()), source });
             }
         }
     }
@@ -104,7 +107,12 @@ pub(super) fn guard(workgroup_size: u32) -> String {
 }
 
 pub(super) fn prepare(structure: &Structure) -> String {
-    rule(structure) + files!("prepare")
+    format!(
+        "{}const SQUARES_GRADIENT = {};\n{}",
+        rule(structure),
+        structure.squares_gradient(),
+        files!("prepare")
+    )
 }
 
 pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: Launch) -> String {
@@ -120,6 +128,7 @@ pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: La
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant.windows);
     if variant.pass == Pass::Step {
+        emit!(text, "const GUARDED = {};", variant.guarded);
         formats(&mut text, class, &tiling);
         state(&mut text, &tiling, averaged);
     }
@@ -212,7 +221,7 @@ fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
             Plane::F32(slot) | Plane::Bf16(slot) => {
                 (slot_bits[slot], slots_at[slot]) = (plane.size() * 8, word)
             }
-            Plane::Moments(_) => moments_at = word,
+            Plane::Moments(_) => (moments_at, ratio_at) = (word, word),
             Plane::Ratio => ratio_at = word,
             Plane::Remainder => remainder_at = word,
         }
@@ -229,11 +238,9 @@ fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
         ("PACKED_MOMENTS", class.layout.moments().is_some().to_string()),
         ("MEAN_SLOT", format!("{}u", class.layout.moments().unwrap_or(0))),
         ("MOMENTS_AT", format!("{moments_at}u")),
-        ("RATIO_BITS", if planes.contains(&Plane::Ratio) { "8u" } else { "6u" }.to_owned()),
         ("RATIO_AT", format!("{ratio_at}u")),
         ("AVERAGE_AT", format!("{word}u")),
         ("DECOUPLED", class.structure.decoupled.to_string()),
-        ("SQUARES_GRADIENT", class.structure.gradient_limit().is_some().to_string()),
     ];
     for (name, value) in constants {
         emit!(text, "const {name} = {value};");

@@ -176,9 +176,9 @@ impl Structure {
         self.slots.iter().enumerate().filter_map(|(slot, (name, kind))| kind.map(|_| (slot, *name)))
     }
 
-    /// The size from which a gradient is refused: 2⁶⁴ where its square would overflow.
-    pub fn gradient_limit(&self) -> Option<f64> {
-        self.slots.iter().any(|(_, kind)| *kind == Some(Kind::Squares)).then_some((1u128 << 64) as f64)
+    /// Whether a gradient whose square overflows is refused.
+    pub fn squares_gradient(&self) -> bool {
+        self.slots.iter().any(|(_, kind)| *kind == Some(Kind::Squares))
     }
 
     /// Names the first thing in which `other` differs.
