@@ -100,9 +100,9 @@ impl Step {
         }
         let mut x = x;
         if self.decoupled {
-            x = x - x * self.weight_decay;
+            x = x.mul_add(x.constant(-self.weight_decay), x);
         } else {
-            g = g + x * self.weight_decay;
+            g = x.mul_add(x.constant(self.weight_decay), g);
         }
         let mut accepted = raw.abs().less(raw.constant(self.gradient_limit));
         let clamped = g.constant(self.clamp.unwrap_or(f64::INFINITY)).less(g.abs());

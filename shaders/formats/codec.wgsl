@@ -41,7 +41,7 @@ fn encode_slot(slot: u32, i: u32, value: f32) {
     if SLOT_BITS[slot] == 32u {
         words[SLOTS_AT[slot] + i] = bitcast<u32>(value);
     } else if SLOT_BITS[slot] == 16u {
-        set_field(SLOTS_AT[slot], i * 16u, 16u, split(DTYPE_BF16, REMAINDER_NONE, value, draw(slot, i)).x, 16u);
+        set_field(SLOTS_AT[slot], i * 16u, 16u, split(DTYPE_BF16, REMAINDER_NONE, value, draw(slot, i)).x >> 16u);
     }
 }
 
@@ -51,11 +51,11 @@ fn encode_weight(i: u32, x: f32) {
         return;
     }
     let parts = split(WEIGHT_DTYPE, REMAINDER, x, draw(WEIGHT_FIELD, i));
-    set_field(WEIGHTS_AT, i * 16u, 16u, parts.x, 16u);
+    set_field(WEIGHTS_AT, i * 16u, 16u, parts.x >> 16u);
     if REMAINDER == REMAINDER_WHOLE {
-        set_field(REMAINDER_AT, i * 16u, 16u, parts.y, 0u);
+        set_field(REMAINDER_AT, i * 16u, 16u, parts.y);
     } else if REMAINDER == REMAINDER_PACKED {
-        set_field(MOMENTS_AT, i * 16u + 10u, 6u, parts.y, 10u);
+        set_field(MOMENTS_AT, i * 16u + 10u, 6u, parts.y >> 10u);
     }
 }
 
@@ -67,7 +67,7 @@ fn encode_state(i: u32, slots: vec4f, scale: f32) {
     if PACKED_MOMENTS {
         let squares = encode_squares(slots[MEAN_SLOT + 1u], draw(MEAN_SLOT + 1u, i));
         let ratio = encode_mean(RATIO_BITS, slots[MEAN_SLOT], mean_unit(squares, scale), draw(MEAN_SLOT, i));
-        set_field(MOMENTS_AT, i * 16u, 10u, squares, 0u);
-        set_field(RATIO_AT, ratio_start(i), RATIO_BITS, ratio, RATIO_POINT);
+        set_field(MOMENTS_AT, i * 16u, 10u, squares);
+        set_field(RATIO_AT, ratio_start(i), RATIO_BITS, ratio);
     }
 }

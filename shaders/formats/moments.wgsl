@@ -31,9 +31,6 @@ fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
     return f32(code) * unit / (pole - abs(f32(code)));
 }
 
-// The code is in the bits from RATIO_POINT up.
-const RATIO_POINT = 14u;
-
 fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
     let largest = ratio_codes(bits).x;
     let pole = ratio_codes(bits).y;
@@ -43,5 +40,5 @@ fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
         let reciprocal = (0x7ef30000u - bitcast<u32>(pole - abs(code))) | (bitcast<u32>(code) & SIGN);
         code -= (fraction - fraction * fraction) * bitcast<f32>(reciprocal);
     }
-    return bitcast<u32>(code + 768.0) + (noise >> (32u - RATIO_POINT));
+    return (bitcast<u32>(code + 768.0) + (noise >> 18u)) >> 14u;
 }

@@ -23,7 +23,8 @@ fn set_pair(at: u32, value: vec2u) {
 
 // Entry `i` of the `bits`-wide entries from word `at`, in the top of the result, over zeros.
 fn entry(at: u32, bits: u32, i: u32) -> u32 {
-    return (words[at + ((i * bits) >> 5u)] >> ((i * bits) & 31u)) << (32u - bits);
+    let shift = 32u - bits - ((i * bits) & 31u);
+    return (words[at + ((i * bits) >> 5u)] << shift) & (0xffffffffu << (32u - bits));
 }
 
 // The `count` bits from bit `start` on, counted from word `at`. They lie in one word.
@@ -35,12 +36,9 @@ fn signed_field(at: u32, start: u32, count: u32) -> i32 {
     return extractBits(bitcast<i32>(words[at + (start >> 5u)]), start & 31u, count);
 }
 
-// Sets such a field to the bits of `value` from bit `source` on, with one shift at most.
-fn set_field(at: u32, start: u32, count: u32, value: u32, source: u32) {
-    let offset = start & 31u;
-    let moved = select(value >> ((source - offset) & 31u), value << ((offset - source) & 31u), offset > source);
-    let mask = (0xffffffffu >> (32u - count)) << offset;
-    words[at + (start >> 5u)] = (moved & mask) | (words[at + (start >> 5u)] & ~mask);
+// Sets such a field to the low bits of `value`.
+fn set_field(at: u32, start: u32, count: u32, value: u32) {
+    words[at + (start >> 5u)] = insertBits(words[at + (start >> 5u)], value, start & 31u, count);
 }
 
 // The f32 bits of entry `i`.

@@ -4,21 +4,26 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use super::lanes::Lanes;
+use super::prefetch::prefetch;
 use crate::rules::{MAX_STATE, Number, Rule, Visitor};
 use crate::step::Step;
 
 /// The most lanes of any level. A block's length is a multiple of it.
-pub(super) const MAX_LANES: usize = 16;
+pub(super) const MAX_LANES: usize = 32;
 
 /// Smaller state is stored as 0, as a GPU flushes it. Many CPUs slow down a hundredfold on
 /// subnormals, which a decaying mean would reach and never leave.
 const FLUSH_BELOW: f64 = f32::MIN_POSITIVE as f64;
+
+const PREFETCH_BYTES: usize = 1024;
 
 /// Slices of one length. Those of slots that are not stored may be empty.
 pub(super) struct Block<'a, 'b> {
     pub weights: &'a mut [f32],
     pub gradient: &'a [f32],
     pub state: &'a mut [&'b mut [f32]; MAX_STATE],
+    /// Whether the slices are the stored data itself, and not a decoded copy in cache.
+    pub in_place: bool,
 }
 
 #[derive(Default)]
@@ -49,45 +54,74 @@ impl Visitor for Run<'_, '_, '_> {
     type Output = ();
 
     fn visit<R: Rule>(self, rule: &R) {
-        dispatch!(Level::new(), simd => update(simd, rule, self.step, self.block, self.faults));
+        let Self { step, block, faults } = self;
+        if block.in_place {
+            dispatch!(Level::new(), simd => update::<_, _, true>(simd, rule, step, block, faults));
+        } else {
+            dispatch!(Level::new(), simd => update::<_, _, false>(simd, rule, step, block, faults));
+        }
     }
 }
 
 #[inline(always)]
-fn update<S: Simd, R: Rule>(simd: S, rule: &R, step: &Step, block: Block<'_, '_>, faults: &mut Faults) {
+fn update<S: Simd, R: Rule, const IN_PLACE: bool>(
+    simd: S,
+    rule: &R,
+    step: &Step,
+    block: Block<'_, '_>,
+    faults: &mut Faults,
+) {
     // Local copies cannot alias the slices, so their numbers stay in registers.
     let (rule, step) = (rule.clone(), *step);
-    let Block { weights, gradient, state: [a, b, c, d] } = block;
+    let Block { weights, gradient, state: [a, b, c, d], .. } = block;
     let stored: [&mut [f32]; MAX_STATE] = [a, b, c, d];
-    let (lanes, zero) = (S::f32s::LEN, Lanes::<S>(S::f32s::splat(simd, 0.0)));
+    let (lanes, zero) = (Lanes::<S>::LEN, Lanes::zero(simd));
 
     for (index, (weights, gradient)) in
         weights.chunks_exact_mut(lanes).zip(gradient.chunks_exact(lanes)).enumerate()
     {
         let at = index * lanes..(index + 1) * lanes;
-        let mut before = [zero; MAX_STATE];
+        let mut state = [zero; MAX_STATE];
         for slot in 0..MAX_STATE {
             if step.stored[slot] {
-                before[slot] = Lanes(S::f32s::from_slice(simd, &stored[slot][at.clone()]));
+                state[slot] = load::<S, IN_PLACE>(simd, &stored[slot][at.clone()]);
             }
         }
-        let (x, g) = (Lanes(S::f32s::from_slice(simd, weights)), Lanes(S::f32s::from_slice(simd, gradient)));
-        let mut after = before;
-        let outcome = step.element(&rule, x, g, &mut after);
-        Lanes::select(x, outcome.x, outcome.accepted).0.store_slice(weights);
+        let mut outcome = step.element(
+            &rule,
+            load::<S, IN_PLACE>(simd, weights),
+            load::<S, IN_PLACE>(simd, gradient),
+            &mut state,
+        );
+        if !outcome.accepted.all_and_none_of(outcome.clamped) {
+            faults.note(at.clone(), outcome.accepted.bits(), outcome.clamped.bits());
+            outcome.x = Lanes::select(Lanes::load(simd, weights), outcome.x, outcome.accepted);
+            for slot in 0..MAX_STATE {
+                if step.stored[slot] {
+                    state[slot] = Lanes::select(
+                        Lanes::load(simd, &stored[slot][at.clone()]),
+                        state[slot],
+                        outcome.accepted,
+                    );
+                }
+            }
+        }
+        outcome.x.store(weights);
         for slot in 0..MAX_STATE {
             if step.stored[slot] {
-                let flushed =
-                    Lanes::select(after[slot], zero, after[slot].abs().less(zero.constant(FLUSH_BELOW)));
-                Lanes::select(before[slot], flushed, outcome.accepted)
-                    .0
-                    .store_slice(&mut stored[slot][at.clone()]);
+                let tiny = state[slot].abs().less(zero.constant(FLUSH_BELOW));
+                Lanes::select(state[slot], zero, tiny).store(&mut stored[slot][at.clone()]);
             }
-        }
-        if (!outcome.accepted | outcome.clamped).any_true() {
-            faults.note(at, outcome.accepted.to_bitmask(), outcome.clamped.to_bitmask());
         }
     }
+}
+
+#[inline(always)]
+fn load<S: Simd, const IN_PLACE: bool>(simd: S, values: &[f32]) -> Lanes<S> {
+    if IN_PLACE {
+        prefetch(simd.level(), values, PREFETCH_BYTES);
+    }
+    Lanes::load(simd, values)
 }
 
 impl Faults {

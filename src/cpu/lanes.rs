@@ -1,13 +1,76 @@
-//! [`Number`] on the widest f32 vector of a SIMD level.
+//! [`Number`] on a few of the widest f32 vectors of a SIMD level.
 
-use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::ops::{Add, BitAnd, Div, Mul, Neg, Sub};
 
 use fearless_simd::prelude::*;
 
 use crate::rules::Number;
 
+/// Two vectors at a time halve the cost of the branches on a rule's options, and overlap the
+/// latency of their roots and divisions.
 #[derive(Clone, Copy)]
-pub(super) struct Lanes<S: Simd>(pub S::f32s);
+pub(super) struct Lanes<S: Simd>([S::f32s; 2]);
+
+#[derive(Clone, Copy)]
+pub(super) struct Mask<S: Simd>([S::mask32s; 2]);
+
+/// Evaluates an expression for each of the two vectors. A closure might not be inlined, and would
+/// then be compiled without the SIMD level.
+macro_rules! each {
+    ($i:ident => $value:expr) => {
+        [
+            {
+                let $i = 0;
+                $value
+            },
+            {
+                let $i = 1;
+                $value
+            },
+        ]
+    };
+}
+
+impl<S: Simd> Lanes<S> {
+    pub const LEN: usize = 2 * S::f32s::LEN;
+
+    #[inline(always)]
+    pub fn zero(simd: S) -> Self {
+        Self([S::f32s::splat(simd, 0.0); 2])
+    }
+
+    #[inline(always)]
+    pub fn load(simd: S, values: &[f32]) -> Self {
+        Self(each!(i => S::f32s::from_slice(simd, &values[i * S::f32s::LEN..][..S::f32s::LEN])))
+    }
+
+    #[inline(always)]
+    pub fn store(self, values: &mut [f32]) {
+        each!(i => self.0[i].store_slice(&mut values[i * S::f32s::LEN..][..S::f32s::LEN]));
+    }
+}
+
+impl<S: Simd> Mask<S> {
+    /// Whether every lane is set here, and none in `other`.
+    #[inline(always)]
+    pub fn all_and_none_of(self, other: Self) -> bool {
+        (self.0[0] & self.0[1] & !(other.0[0] | other.0[1])).all_true()
+    }
+
+    /// A bit for each lane.
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0[0].to_bitmask() | self.0[1].to_bitmask() << S::f32s::LEN
+    }
+}
+
+impl<S: Simd> BitAnd for Mask<S> {
+    type Output = Self;
+    #[inline(always)]
+    fn bitand(self, other: Self) -> Self {
+        Self(each!(i => self.0[i] & other.0[i]))
+    }
+}
 
 macro_rules! operators {
     ($($trait:ident::$method:ident),+) => {$(
@@ -15,7 +78,7 @@ macro_rules! operators {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Self(self.0.$method(other.0))
+                Self(each!(i => self.0[i].$method(other.0[i])))
             }
         }
 
@@ -35,39 +98,43 @@ impl<S: Simd> Neg for Lanes<S> {
     type Output = Self;
     #[inline(always)]
     fn neg(self) -> Self {
-        Self(-self.0)
+        Self(each!(i => -self.0[i]))
     }
 }
 
 impl<S: Simd> Number for Lanes<S> {
-    type Mask = S::mask32s;
+    type Mask = Mask<S>;
 
     #[inline(always)]
     fn constant(self, value: f64) -> Self {
-        Self(S::f32s::splat(self.0.token(), value as f32))
+        Self([S::f32s::splat(self.0[0].token(), value as f32); 2])
+    }
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(each!(i => self.0[i].mul_add(factor.0[i], term.0[i])))
     }
     #[inline(always)]
     fn sqrt(self) -> Self {
-        Self(self.0.sqrt())
+        Self(each!(i => self.0[i].sqrt()))
     }
     #[inline(always)]
     fn abs(self) -> Self {
-        Self(self.0.abs())
+        Self(each!(i => self.0[i].abs()))
     }
     #[inline(always)]
     fn min(self, other: Self) -> Self {
-        Self(self.0.min(other.0))
+        Self(each!(i => self.0[i].min(other.0[i])))
     }
     #[inline(always)]
     fn max(self, other: Self) -> Self {
-        Self(self.0.max(other.0))
+        Self(each!(i => self.0[i].max(other.0[i])))
     }
     #[inline(always)]
-    fn less(self, other: Self) -> Self::Mask {
-        self.0.simd_lt(other.0)
+    fn less(self, other: Self) -> Mask<S> {
+        Mask(each!(i => self.0[i].simd_lt(other.0[i])))
     }
     #[inline(always)]
-    fn select(if_false: Self, if_true: Self, condition: Self::Mask) -> Self {
-        Self(condition.select(if_true.0, if_false.0))
+    fn select(if_false: Self, if_true: Self, condition: Mask<S>) -> Self {
+        Self(each!(i => condition.0[i].select(if_true.0[i], if_false.0[i])))
     }
 }

@@ -1,9 +1,8 @@
 use std::ops::{Deref, DerefMut};
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Zeroed bytes that start on a cache line. The system zeroes large ones lazily.
-#[derive(Default)]
 pub(super) struct Aligned {
     storage: Vec<u8>,
     start: usize,

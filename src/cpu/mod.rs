@@ -24,6 +24,7 @@ mod memory;
 mod norm;
 mod optimizer;
 mod place;
+mod prefetch;
 mod task;
 mod tensors;
 mod threads;

@@ -13,8 +13,9 @@ use crate::plan::{Numbers, Plan};
 use crate::step::{Counters, Step};
 use crate::{Config, Element, Error, Measurement, ParamId, Params, Report, Result, Rule, State};
 
-/// The elements that a thread takes at a time.
-const TASK_ELEMENTS: usize = 32 * 1024;
+/// The elements that a thread takes at a time, in a small step and in a large one.
+const SHORT_TASK: usize = 16 * 1024;
+const LONG_TASK: usize = 256 * 1024;
 
 /// An optimizer over slices in host memory. The [module](super) has an example.
 pub struct Optimizer<R> {
@@ -46,7 +47,7 @@ impl<R: Rule> Optimizer<R> {
                 .planes
                 .iter()
                 .map(|plane| Aligned::zeroed(param.len * plane.size() as u64));
-            let average = if plan.averaged { Aligned::zeroed(param.len * 4)? } else { Aligned::default() };
+            let average = Aligned::zeroed(if plan.averaged { param.len * 4 } else { 0 })?;
             Some(Tensor { counters: Counters::default(), planes: planes.collect::<Option<_>>()?, average })
         };
         let needed = plan.footprint().state;
@@ -161,6 +162,7 @@ impl<R: Rule> Guarded for Pending<'_, R> {
             return;
         }
         let elements = self.given.iter().map(|(_, (weights, _))| weights.len() as usize).sum();
+        let task_len = if elements < 64 * LONG_TASK { SHORT_TASK } else { LONG_TASK };
         let (config, plan, numbers) = (&*config, &*plan, &self.numbers);
         let mut tensors = tensors.iter_mut().enumerate();
         let whole_tasks = self.given.iter_mut().filter_map(|(index, (weights, gradient))| {
@@ -181,8 +183,7 @@ impl<R: Rule> Guarded for Pending<'_, R> {
                 average: bytemuck::try_cast_slice_mut(&mut tensor.average).unwrap_or_default(),
             })
         });
-        let tasks =
-            whole_tasks.flat_map(|mut whole| std::iter::from_fn(move || whole.split_off(TASK_ELEMENTS)));
+        let tasks = whole_tasks.flat_map(|mut whole| std::iter::from_fn(move || whole.split_off(task_len)));
         let (refused, clamped) = (AtomicU64::new(0), AtomicU64::new(0));
         threads::for_each(tasks, elements, |task| {
             let counts = task.run();

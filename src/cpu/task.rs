@@ -6,6 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::{Level, dispatch};
 
 use super::kernel::{Block, Faults, Kernel, MAX_LANES};
+use super::prefetch::prefetch;
 use crate::formats::noise::Noise;
 use crate::formats::{Layout, Plane, codec};
 use crate::rules::{MAX_STATE, moving_average};
@@ -14,7 +15,7 @@ use crate::step::Step;
 /// The elements that are updated in place at a time, and those decoded at a time: both few enough
 /// to stay in cache for a second pass.
 const PLAIN_BLOCK: usize = 8192;
-const CODED_BLOCK: usize = 256;
+const CODED_BLOCK: usize = 512;
 
 pub(super) struct Task<'a> {
     pub kernel: &'a dyn Kernel,
@@ -102,7 +103,7 @@ impl Task<'_> {
         let weights = cast_slice_mut(self.weights);
         self.kernel.run(
             &self.step,
-            Block { weights, gradient: cast_slice(self.gradient), state: &mut state },
+            Block { weights, gradient: cast_slice(self.gradient), state: &mut state, in_place: true },
             faults,
         );
         dispatch!(Level::new(), _ => follow(self.average, weights, self.step.average_rate));
@@ -111,6 +112,12 @@ impl Task<'_> {
     #[inline(always)]
     fn run_coded(mut self, decoded: &mut Decoded, faults: &mut Faults) {
         let (layout, len) = (self.layout, self.len());
+        let level = Level::new();
+        for bytes in
+            [&*self.weights, self.gradient].into_iter().chain(self.planes.iter().map(|plane| &**plane))
+        {
+            prefetch(level, bytes, 2 * bytes.len());
+        }
         let padded = len.next_multiple_of(MAX_LANES);
         let remainders = &mut decoded.remainders[..len];
         layout.decode_remainders(&self.planes, remainders);
@@ -123,7 +130,7 @@ impl Task<'_> {
         let (weights, gradient) = (&mut decoded.weights[..padded], &decoded.gradient[..padded]);
         self.kernel.run(
             &self.step,
-            Block { weights, gradient, state: &mut fronts(&mut decoded.state, padded) },
+            Block { weights, gradient, state: &mut fronts(&mut decoded.state, padded), in_place: false },
             faults,
         );
         faults.refused.retain(|index| *index < len);

@@ -78,13 +78,11 @@ impl Layout {
     /// Each weight must be within [`Layout::weight_limit`].
     #[inline(always)]
     pub fn encode_weights(&self, weights: &[f32], noise: Noise, bytes: &mut [u8], remainders: &mut [i16]) {
-        let draw = noise.draws(WEIGHT_FIELD);
+        let mut draw = noise.draws(WEIGHT_FIELD);
         macro_rules! split_all {
             ($dtype:ident, $kept:ident) => {
-                for (index, ((half, remainder), &weight)) in
-                    zip(zip(halves_mut(bytes), remainders), weights).enumerate()
-                {
-                    let parts = split(Dtype::$dtype, Remainder::$kept, weight, draw(index));
+                for ((half, remainder), &weight) in zip(zip(halves_mut(bytes), remainders), weights) {
+                    let parts = split(Dtype::$dtype, Remainder::$kept, weight, draw());
                     (*half, *remainder) = (parts.0.to_le_bytes(), parts.1);
                 }
             };
@@ -145,31 +143,29 @@ impl Layout {
             match plane {
                 Plane::F32(slot) => bytes.copy_from_slice(bytemuck::cast_slice(slots[slot])),
                 Plane::Bf16(slot) => {
-                    let draw = noise.draws(slot);
-                    for (index, (half, &value)) in zip(halves_mut(bytes), slots[slot].iter()).enumerate() {
-                        *half = split(Dtype::Bf16, Remainder::None, value, draw(index)).0.to_le_bytes();
+                    let mut draw = noise.draws(slot);
+                    for (half, &value) in zip(halves_mut(bytes), slots[slot].iter()) {
+                        *half = split(Dtype::Bf16, Remainder::None, value, draw()).0.to_le_bytes();
                     }
                 }
                 Plane::Moments(slot) => {
-                    let (draw_mean, draw_squares) = (noise.draws(slot), noise.draws(slot + 1));
+                    let (mut draw_mean, mut draw_squares) = (noise.draws(slot), noise.draws(slot + 1));
                     let moments = zip(halves_mut(bytes), zip(slots[slot].iter(), slots[slot + 1].iter()));
-                    let encode = |bits, index, mean, square| {
-                        let code = encode_squares(square, draw_squares(index));
-                        (encode_mean(bits, mean, mean_unit(code, scale), draw_mean(index)), code)
+                    let mut encode = |bits, mean, square| {
+                        let code = encode_squares(square, draw_squares());
+                        (encode_mean(bits, mean, mean_unit(code, scale), draw_mean()), code)
                     };
                     if self.remainder == Remainder::Packed {
-                        for (index, ((half, (&mean, &square)), byte)) in
-                            zip(moments, later[0].as_mut()).enumerate()
-                        {
-                            let (ratio, code) = encode(8, index, mean, square);
+                        for ((half, (&mean, &square)), byte) in zip(moments, later[0].as_mut()) {
+                            let (ratio, code) = encode(8, mean, square);
                             (*byte, *half) = (
                                 ratio as u8,
                                 (u16::from_le_bytes(*half) & !SQUARES | code as u16).to_le_bytes(),
                             );
                         }
                     } else {
-                        for (index, (half, (&mean, &square))) in moments.enumerate() {
-                            let (ratio, code) = encode(6, index, mean, square);
+                        for (half, (&mean, &square)) in moments {
+                            let (ratio, code) = encode(6, mean, square);
                             *half = ((ratio << 10 | code) as u16).to_le_bytes();
                         }
                     }

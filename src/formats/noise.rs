@@ -30,14 +30,17 @@ impl Noise {
 
     /// One field's draws, of 32 bits, for element `first` and those after it.
     #[inline(always)]
-    pub fn draws(self, field: usize) -> impl Fn(usize) -> u32 {
+    pub fn draws(self, field: usize) -> impl FnMut() -> u32 {
         let origin = self.key.wrapping_mul(STRIDES[field]);
         let across = origin.rotate_left(16) | 1;
-        let start = origin
+        let mut next = origin
             .wrapping_add(self.step.wrapping_mul(STRIDES[field]))
             .wrapping_add(self.first.wrapping_mul(across));
-        #[inline(always)]
-        move |index| start.wrapping_add((index as u32).wrapping_mul(across))
+        move || {
+            let draw = next;
+            next = draw.wrapping_add(across);
+            draw
+        }
     }
 }
 

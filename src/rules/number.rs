@@ -22,6 +22,8 @@ pub trait Number:
 
     /// `value` as a number of the same type as `self`.
     fn constant(self, value: f64) -> Self;
+    /// `self`·`factor` + `term`, with one rounding where the CPU has an instruction for it.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
     /// The square root.
     fn sqrt(self) -> Self;
     /// The absolute value.
@@ -58,6 +60,10 @@ impl Number for f64 {
         value
     }
     #[inline]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        self * factor + term
+    }
+    #[inline]
     fn sqrt(self) -> Self {
         f64::sqrt(self)
     }
@@ -86,7 +92,7 @@ impl Number for f64 {
 /// β·`mean` + (1 − β)·`value`, in a form that stays accurate in f32 for β near 0 and near 1.
 #[inline(always)]
 pub fn moving_average<N: Number>(mean: N, value: N, beta: f64) -> N {
-    mean - mean * (1.0 - beta) + value * (1.0 - beta)
+    value.mul_add(value.constant(1.0 - beta), mean.mul_add(mean.constant(beta - 1.0), mean))
 }
 
 /// 1 − βᵗ, accurate for β near 1.
