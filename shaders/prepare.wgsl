@@ -10,6 +10,8 @@ struct Bound {
     noise_key: u32,
     // Set for one tensor of a step, which enters the step in the report.
     reports: u32,
+    // Set unless another shard counts the gradients of a skipped step.
+    leads: u32,
 }
 
 struct Group {
@@ -32,13 +34,13 @@ fn incremented(count: vec2u) -> vec2u {
     return vec2u(count.x + 1u, count.y + u32(count.x == 0xffffffffu));
 }
 
-fn report_step(verdict: Verdict) {
+fn report_step(verdict: Verdict, leads: u32) {
     if verdict.non_finite == 0u {
         ledger.steps_taken = incremented(ledger.steps_taken);
     } else {
         ledger.steps_skipped = incremented(ledger.steps_skipped);
     }
-    count_faults(REFUSED, verdict.non_finite);
+    count_faults(REFUSED, verdict.non_finite * leads);
     ledger.last = verdict;
 }
 
@@ -52,7 +54,7 @@ fn gradient_limit(verdict: Verdict) -> u32 {
 
 fn prepare_tensor(tensor: Bound, verdict: Verdict) {
     if tensor.reports != 0u {
-        report_step(verdict);
+        report_step(verdict, tensor.leads);
     }
     if verdict.non_finite != 0u {
         records[tensor.record].skipped = 1u;
@@ -65,10 +67,12 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
     var saved = before.saved;
     let k = prepare(group.hyper, group.lr, t, &saved);
     let scale = ratio_scale(group.ratio_unit, group.squares_decay, t);
+    let key = tensor.noise_key + group.seed_key;
     ledger.tensors[tensor.tensor] = Counters(saved, steps, scale, 0u);
     records[tensor.record] = Record(
         k,
         vec2f(before.ratio_scale, scale),
+        vec2u(jumping(key, steps.x), steps.x),
         group.sign * verdict.scale,
         verdict.exponent,
         verdict.max_value,
@@ -76,8 +80,7 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
         group.weight_decay,
         select(group.average_rate, 1.0, t == 1.0),
         0u,
-        tensor.noise_key + group.seed_key,
-        steps.x,
+        key,
         group.hyper,
     );
 }

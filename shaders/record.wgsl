@@ -5,6 +5,7 @@ struct Record {
     k: vec4f,
     // The ratio scale to decode with, and the one to encode with.
     ratio_scales: vec2f,
+    noise_steps: vec2u,
     scale: f32,
     exponent: i32,
     max_value: f32,
@@ -14,7 +15,6 @@ struct Record {
     average_rate: f32,
     skipped: u32,
     noise_key: u32,
-    noise_step: u32,
     hyper: Hyper,
 }
 

@@ -8,7 +8,7 @@ fn step_unit(job: Job, record: Record, unit: u32) {
     load_unit(WEIGHTS_AT, WEIGHT_DTYPE, weights_window(job), job.weights_at, unit, len);
     load_unit(GRADIENTS_AT, GRADIENT_DTYPE, gradient_window(job), job.gradient_at, unit, len);
     load_state(job.own_at + unit);
-    start_noise(record.noise_key, record.noise_step, job.first + unit * UNIT);
+    start_noise(record.noise_key, record.noise_steps, job.first + unit * UNIT);
 
     // Written out: a loop might not be unrolled, and then `words` would leave the registers.
     step_element(record, 0u, len);

@@ -146,11 +146,11 @@ impl Verdict {
         Self { scale: 1.0, max_value: f32::MAX as f64, non_finite: 0, norm: None, loss_scale: 1.0 };
 
     /// Enters the step in `report` and returns whether it is taken.
-    pub fn tally(&self, report: &mut Report) -> bool {
+    pub fn tally(&self, report: &mut Report, leads: bool) -> bool {
         let taken = self.non_finite == 0;
         let steps = if taken { &mut report.steps_taken } else { &mut report.steps_skipped };
         *steps = steps.wrapping_add(1);
-        report.non_finite = report.non_finite.wrapping_add(self.non_finite);
+        report.non_finite = report.non_finite.wrapping_add(if leads { self.non_finite } else { 0 });
         (report.gradient_norm, report.loss_scale) = (self.norm, self.loss_scale);
         taken
     }

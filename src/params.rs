@@ -162,6 +162,15 @@ impl Params {
         }
     }
 
+    /// Whether these are whole tensors, or the shard that starts them. Only that shard counts what
+    /// all shards see alike, so that their reports add up.
+    pub(crate) fn leads(&self) -> bool {
+        self.list
+            .iter()
+            .find(|param| param.whole_len > 0)
+            .is_none_or(|param| param.offset == 0 && param.len > 0)
+    }
+
     /// The id of the only tensor, for the one-vector shorthands.
     pub(crate) fn only(&self) -> Result<ParamId> {
         match (self.ids().next(), self.list.len()) {

@@ -67,12 +67,11 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Steps the tensors given: each an id, its weights and its gradient.
-    pub fn step<'a>(
+    pub fn step<'w, 'g>(
         &mut self,
-        tensors: impl IntoIterator<Item = (ParamId, &'a mut [f64], &'a [f64])>,
+        tensors: impl IntoIterator<Item = (ParamId, &'w mut [f64], &'g [f64])>,
     ) -> Result<()> {
-        let tensors = tensors.into_iter().map(|(id, weights, gradient)| (id, &mut *weights, gradient));
-        self.on(tensors.collect::<Vec<_>>())?.step_unguarded();
+        self.on(tensors)?.step_unguarded();
         Ok(())
     }
 
@@ -82,9 +81,9 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Checks the tensors of a step that a [`cpu::Guard`](crate::cpu::Guard) is to take.
-    pub fn on<'a>(
+    pub fn on<'a, 'w: 'a, 'g: 'a>(
         &'a mut self,
-        tensors: impl IntoIterator<Item = (ParamId, &'a mut [f64], &'a [f64])>,
+        tensors: impl IntoIterator<Item = (ParamId, &'w mut [f64], &'g [f64])>,
     ) -> Result<Part<'a>> {
         let numbers = self.plan.numbers(&self.config)?;
         let given = self
@@ -131,7 +130,7 @@ impl<R: Rule> Guarded for Pending<'_, R> {
 
     fn step(&mut self, verdict: &Verdict) {
         let Optimizer { config, plan, tensors, report } = &mut *self.optimizer;
-        if self.given.is_empty() || !verdict.tally(report) {
+        if self.given.is_empty() || !verdict.tally(report, plan.params.leads()) {
             return;
         }
         for (index, (weights, gradient)) in &mut self.given {

@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 
 /// What an optimizer has done so far. Counts run from its creation and survive a checkpoint.
+///
+/// Over the shards of one model, `non_finite` and `clamped` add up to the whole.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {

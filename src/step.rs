@@ -76,7 +76,7 @@ impl Step {
             } else {
                 BEYOND_F32
             },
-            weight_limit: class.layout.weight_limit().next_up().into(),
+            weight_limit: f64::from(class.layout.weight_limit().next_up()).min(BEYOND_F32),
             clamp: class.layout.moments().map(|_| moments::GRADIENT_LIMIT),
             stored: std::array::from_fn(|slot| {
                 class.structure.slots.get(slot).is_some_and(|(_, kind)| kind.is_some())

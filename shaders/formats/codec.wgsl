@@ -7,7 +7,7 @@ fn decode_weight(i: u32) -> f32 {
     }
     var remainder = signed_field(REMAINDER_AT, i * 16u, 16u);
     if REMAINDER == REMAINDER_PACKED {
-        remainder = signed_field(MOMENTS_AT, i * 16u + 10u, 6u) << 10u;
+        remainder = signed_field(MOMENTS_AT, i * 16u + 11u, 5u) << 11u;
     }
     return join(WEIGHT_DTYPE, entry(WEIGHTS_AT, 16u, i), remainder);
 }
@@ -21,6 +21,7 @@ fn decode_slot(slot: u32, i: u32) -> f32 {
 
 // The ratio has a byte of its own where the remainder takes its place above the mean square.
 const RATIO_BITS = select(6u, 8u, REMAINDER == REMAINDER_PACKED);
+const SQUARES_BITS = select(10u, 11u, REMAINDER == REMAINDER_PACKED);
 
 fn ratio_start(i: u32) -> u32 {
     return select(i * 16u + 10u, i * 8u, RATIO_BITS == 8u);
@@ -29,10 +30,10 @@ fn ratio_start(i: u32) -> u32 {
 fn decode_state(i: u32, scale: f32) -> vec4f {
     var slots = vec4f(decode_slot(0u, i), decode_slot(1u, i), decode_slot(2u, i), decode_slot(3u, i));
     if PACKED_MOMENTS {
-        let squares = field(MOMENTS_AT, i * 16u, 10u);
+        let squares = field(MOMENTS_AT, i * 16u, SQUARES_BITS);
         let ratio = signed_field(RATIO_AT, ratio_start(i), RATIO_BITS);
-        slots[MEAN_SLOT] = decode_mean(RATIO_BITS, ratio, mean_unit(squares, scale));
-        slots[MEAN_SLOT + 1u] = decode_squares(squares);
+        slots[MEAN_SLOT] = decode_mean(RATIO_BITS, ratio, mean_unit(SQUARES_BITS, squares, scale));
+        slots[MEAN_SLOT + 1u] = decode_squares(SQUARES_BITS, squares);
     }
     return slots;
 }
@@ -55,7 +56,7 @@ fn encode_weight(i: u32, x: f32) {
     if REMAINDER == REMAINDER_WHOLE {
         set_field(REMAINDER_AT, i * 16u, 16u, parts.y);
     } else if REMAINDER == REMAINDER_PACKED {
-        set_field(MOMENTS_AT, i * 16u + 10u, 6u, parts.y >> 10u);
+        set_field(MOMENTS_AT, i * 16u + 11u, 5u, parts.y >> 11u);
     }
 }
 
@@ -65,9 +66,10 @@ fn encode_state(i: u32, slots: vec4f, scale: f32) {
     encode_slot(2u, i, slots.z);
     encode_slot(3u, i, slots.w);
     if PACKED_MOMENTS {
-        let squares = encode_squares(slots[MEAN_SLOT + 1u], draw(MEAN_SLOT + 1u, i));
-        let ratio = encode_mean(RATIO_BITS, slots[MEAN_SLOT], mean_unit(squares, scale), draw(MEAN_SLOT, i));
-        set_field(MOMENTS_AT, i * 16u, 10u, squares);
+        let squares = encode_squares(SQUARES_BITS, slots[MEAN_SLOT + 1u], draw(MEAN_SLOT + 1u, i));
+        let unit = mean_unit(SQUARES_BITS, squares, scale);
+        let ratio = encode_mean(RATIO_BITS, slots[MEAN_SLOT], unit, draw(MEAN_SLOT, i));
+        set_field(MOMENTS_AT, i * 16u, SQUARES_BITS, squares);
         set_field(RATIO_AT, ratio_start(i), RATIO_BITS, ratio);
     }
 }

@@ -9,16 +9,17 @@ fn ratio_scale(unit: f32, beta2: Decay, t: f32) -> f32 {
     return unit * inverseSqrt(bias_correction(beta2, t));
 }
 
-fn decode_squares(code: u32) -> f32 {
-    return bitcast<f32>((code << 20u) + SQUARES_FLOOR);
+fn decode_squares(bits: u32, code: u32) -> f32 {
+    return bitcast<f32>((code << (30u - bits)) + SQUARES_FLOOR);
 }
 
-fn encode_squares(squares: f32, noise: u32) -> u32 {
-    return (clamp(bitcast<u32>(squares), SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> 12u)) >> 20u;
+fn encode_squares(bits: u32, squares: f32, noise: u32) -> u32 {
+    let above_floor = clamp(bitcast<u32>(squares), SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR;
+    return (above_floor + (noise >> (bits + 2u))) >> (30u - bits);
 }
 
-fn mean_unit(squares_code: u32, scale: f32) -> f32 {
-    return bitcast<f32>((squares_code << 19u) + (bitcast<u32>(scale) - (50u << 23u)));
+fn mean_unit(bits: u32, squares_code: u32, scale: f32) -> f32 {
+    return bitcast<f32>((squares_code << (29u - bits)) + (bitcast<u32>(scale) - (50u << 23u)));
 }
 
 fn ratio_codes(bits: u32) -> vec2f {

@@ -53,7 +53,7 @@ fn split(dtype: u32, kept: u32, value: f32, noise: u32) -> vec2u {
         return vec2u(wide + (noise >> 16u), 0u);
     }
     if kept == REMAINDER_PACKED {
-        wide += noise >> 22u;
+        wide += noise >> 21u;
     }
     return vec2u(wide + 0x8000u, wide);
 }

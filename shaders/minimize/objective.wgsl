@@ -10,13 +10,7 @@ struct Term {
 @group(0) @binding(2) var<storage, read_write> fusestep_gradient: array<f32>;
 @group(0) @binding(3) var<storage, read_write> fusestep_terms: array<f32>;
 
-// The Rust twins of these two are in src/minimize/wgsl.rs.
-fn scramble(value: u32) -> u32 {
-    let a = (value ^ (value >> 16u)) * 0x2c1b3c6du;
-    let b = (a ^ (a >> 13u)) * 0x297a2d39u;
-    return b ^ (b >> 16u);
-}
-
+// The Rust twin is in src/minimize/wgsl.rs.
 fn random(draw: u32) -> u32 {
     return scramble(scramble(step_number + SEED_KEY) + draw * 0x9e3779b9u);
 }

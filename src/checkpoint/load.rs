@@ -53,7 +53,11 @@ pub(super) async fn read(checkpoint: &mut Checkpoint<'_>, source: impl Read + Se
             load_tensor(state, tensor, source, &mut file).await?;
         }
         state.place.write_counters(0, sources.iter().map(|source| source.counters).collect()).await?;
-        state.place.write_report(saved.report).await?;
+        let mut report = saved.report;
+        if !state.plan.params.leads() && saved.tensors.values().all(|tensor| tensor.shard.is_none()) {
+            (report.non_finite, report.clamped) = (0, 0);
+        }
+        state.place.write_report(report).await?;
         state.settings.load(&saved.settings)?;
     }
     if let Some((guard, saved)) = guard {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::file::{self, Container, size};
 use super::manifest::{Manifest, owner};
 use crate::state::chunks;
@@ -50,19 +52,15 @@ pub fn merge(shards: &[impl AsRef<Path>], whole: impl AsRef<Path>) -> Result<()>
 }
 
 fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
-    // All that is left of a manifest without its own shard's ranges and counts.
-    let common = |shard: &Manifest| {
-        let mut common = shard.clone();
-        for optimizer in &mut common.optimizers {
-            (optimizer.report.non_finite, optimizer.report.clamped) = (0, 0);
-            optimizer.tensors.values_mut().for_each(|tensor| tensor.shard = None);
-        }
-        common
-    };
     let mut merged =
-        common(shards.first().ok_or_else(|| Error::Checkpoint("there are no shards to merge".into()))?);
-    if let Some(odd) = shards.iter().position(|shard| common(shard) != merged) {
-        return Err(Error::Checkpoint(format!("shard {odd} is from another run or step than shard 0")));
+        shards.first().ok_or_else(|| Error::Checkpoint("there are no shards to merge".into()))?.clone();
+    clear_own(&mut merged);
+    let json = |manifest: &Manifest| serde_json::to_value(manifest).unwrap_or_default();
+    for (index, mut shard) in shards.iter().cloned().enumerate() {
+        clear_own(&mut shard);
+        if !alike(&json(&shard), &json(&merged)) {
+            return Err(Error::Checkpoint(format!("shard {index} is from another run or step than shard 0")));
+        }
     }
     for (index, optimizer) in merged.optimizers.iter_mut().enumerate() {
         for report in shards.iter().map(|shard| shard.optimizers[index].report) {
@@ -85,4 +83,26 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
         }
     }
     Ok(merged)
+}
+
+/// Removes a shard's own ranges and counts, leaving what all shards have in common.
+fn clear_own(shard: &mut Manifest) {
+    for optimizer in &mut shard.optimizers {
+        (optimizer.report.non_finite, optimizer.report.clamped) = (0, 0);
+        optimizer.tensors.values_mut().for_each(|tensor| tensor.shard = None);
+    }
+}
+
+/// Equality but for the rounding of fractions, which unlike devices work out for themselves.
+fn alike(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| alike(a, b)),
+        (Value::Object(a), Value::Object(b)) => {
+            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| alike(a, b))
+        }
+        _ => match a.as_f64().zip(b.as_f64()).filter(|_| a.is_f64()) {
+            Some((a, b)) => (a - b).abs() <= 1e-4 * a.abs() + 1e-30,
+            None => a == b,
+        },
+    }
 }

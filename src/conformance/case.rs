@@ -268,7 +268,7 @@ impl std::fmt::Display for Array {
 fn coarsest_rounding(plan: &Plan) -> f64 {
     let bits = plan.classes.iter().map(|class| match (class.layout.weights, class.layout.remainder) {
         (Dtype::F32, _) | (_, Remainder::Whole) => 23,
-        (_, Remainder::Packed) => 13,
+        (_, Remainder::Packed) => 12,
         (Dtype::Bf16, Remainder::None) => 7,
         (Dtype::F16, Remainder::None) => 10,
     });

@@ -73,9 +73,9 @@ impl<R: Rule> Optimizer<R> {
 
     /// Steps the tensors given: each an id, its weights and its gradient. A tensor that is left
     /// out keeps its state and step count.
-    pub fn step<'a>(
-        &'a mut self,
-        tensors: impl IntoIterator<Item = (ParamId, Weights<'a>, Gradient<'a>)>,
+    pub fn step<'w, 'g>(
+        &mut self,
+        tensors: impl IntoIterator<Item = (ParamId, Weights<'w>, Gradient<'g>)>,
     ) -> Result<()> {
         self.on(tensors)?.step_unguarded();
         Ok(())
@@ -87,9 +87,9 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Checks the tensors of a step that a [`Guard`](super::Guard) is to take.
-    pub fn on<'a>(
+    pub fn on<'a, 'w: 'a, 'g: 'a>(
         &'a mut self,
-        tensors: impl IntoIterator<Item = (ParamId, Weights<'a>, Gradient<'a>)>,
+        tensors: impl IntoIterator<Item = (ParamId, Weights<'w>, Gradient<'g>)>,
     ) -> Result<Part<'a>> {
         let numbers = self.plan.numbers(&self.config)?;
         let given = self
@@ -126,9 +126,9 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Access to the state together with these tensors' weights.
-    pub fn state_with_weights<'a>(
+    pub fn state_with_weights<'a, 'w: 'a>(
         &'a mut self,
-        weights: impl IntoIterator<Item = (ParamId, Weights<'a>)>,
+        weights: impl IntoIterator<Item = (ParamId, Weights<'w>)>,
     ) -> Result<State<'a>> {
         let weights = self.plan.params.resolve(weights)?;
         for (index, given) in &weights {
@@ -158,7 +158,7 @@ impl<R: Rule> Guarded for Pending<'_, R> {
 
     fn step(&mut self, verdict: &Verdict) {
         let Optimizer { config, plan, memory: Memory { tensors, report } } = &mut *self.optimizer;
-        if self.given.is_empty() || !verdict.tally(report) {
+        if self.given.is_empty() || !verdict.tally(report, plan.params.leads()) {
             return;
         }
         let elements = self.given.iter().map(|(_, (weights, _))| weights.len() as usize).sum();

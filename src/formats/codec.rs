@@ -11,8 +11,12 @@ use super::weights::{from_wide, join, split};
 use super::{Dtype, Layout, Plane, Remainder};
 use crate::rules::MAX_STATE;
 
-/// The bits of the mean square in a [`Plane::Moments`].
-const SQUARES: u16 = 0x3ff;
+/// The bits of a [`Plane::Moments`] below a [`Remainder::Packed`].
+const SQUARES: u16 = 0x7ff;
+
+/// The bits of the ratio and of the mean square: in 2 bytes, and in 3 with a remainder.
+const NARROW: (u32, u32) = (6, 10);
+const WIDE: (u32, u32) = (8, 11);
 
 #[inline(always)]
 fn halves(bytes: &[u8]) -> impl Iterator<Item = u16> {
@@ -109,17 +113,20 @@ impl Layout {
                 Plane::Moments(slot) => {
                     let (means, squares) = slots.split_at_mut(slot + 1);
                     let moments = zip(zip(means[slot].iter_mut(), squares[0].iter_mut()), halves(bytes));
-                    let decode = |bits, half: u16, ratio| {
-                        let code = (half & SQUARES).into();
-                        (decode_mean(bits, ratio, mean_unit(code, scale)), decode_squares(code))
+                    let decode = |(ratio_bits, bits), half: u16, ratio| {
+                        let code = u32::from(half) & ((1 << bits) - 1);
+                        (
+                            decode_mean(ratio_bits, ratio, mean_unit(bits, code, scale)),
+                            decode_squares(bits, code),
+                        )
                     };
                     if self.remainder == Remainder::Packed {
                         for (((mean, square), half), &ratio) in zip(moments, planes[index + 1].as_ref()) {
-                            (*mean, *square) = decode(8, half, (ratio as i8).into());
+                            (*mean, *square) = decode(WIDE, half, (ratio as i8).into());
                         }
                     } else {
                         for ((mean, square), half) in moments {
-                            (*mean, *square) = decode(6, half, (half as i16 >> 10).into());
+                            (*mean, *square) = decode(NARROW, half, (half as i16 >> 10).into());
                         }
                     }
                 }
@@ -151,13 +158,13 @@ impl Layout {
                 Plane::Moments(slot) => {
                     let (mut draw_mean, mut draw_squares) = (noise.draws(slot), noise.draws(slot + 1));
                     let moments = zip(halves_mut(bytes), zip(slots[slot].iter(), slots[slot + 1].iter()));
-                    let mut encode = |bits, mean, square| {
-                        let code = encode_squares(square, draw_squares());
-                        (encode_mean(bits, mean, mean_unit(code, scale), draw_mean()), code)
+                    let mut encode = |(ratio_bits, bits), mean, square| {
+                        let code = encode_squares(bits, square, draw_squares());
+                        (encode_mean(ratio_bits, mean, mean_unit(bits, code, scale), draw_mean()), code)
                     };
                     if self.remainder == Remainder::Packed {
                         for ((half, (&mean, &square)), byte) in zip(moments, later[0].as_mut()) {
-                            let (ratio, code) = encode(8, mean, square);
+                            let (ratio, code) = encode(WIDE, mean, square);
                             (*byte, *half) = (
                                 ratio as u8,
                                 (u16::from_le_bytes(*half) & !SQUARES | code as u16).to_le_bytes(),
@@ -165,7 +172,7 @@ impl Layout {
                         }
                     } else {
                         for (half, (&mean, &square)) in moments {
-                            let (ratio, code) = encode(6, mean, square);
+                            let (ratio, code) = encode(NARROW, mean, square);
                             *half = ((ratio << 10 | code) as u16).to_le_bytes();
                         }
                     }

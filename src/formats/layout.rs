@@ -16,8 +16,8 @@ pub(crate) enum Plane {
     /// The state value of this slot.
     F32(usize),
     Bf16(usize),
-    /// The moments of this slot and the next: 10 bits of mean square below 6 high bits, which hold
-    /// the ratio, or the remainder where that is [`Remainder::Packed`].
+    /// The moments of this slot and the next: 10 bits of mean square below 6 of ratio, or 11 below
+    /// a [`Remainder::Packed`].
     Moments(usize),
     /// An 8-bit ratio, directly after a `Moments` plane whose high bits hold the remainder.
     Ratio,
@@ -32,7 +32,7 @@ pub(crate) enum Remainder {
     None,
     /// 16, in a plane of their own.
     Whole,
-    /// 6, rounded stochastically, in the `Moments` plane.
+    /// 5, rounded stochastically, in the `Moments` plane.
     Packed,
 }
 
@@ -106,7 +106,7 @@ impl Layout {
         let beyond = match self.remainder {
             Remainder::None => 0,
             Remainder::Whole => 0x7ff8,
-            Remainder::Packed => 0x7c00,
+            Remainder::Packed => 0x7800,
         };
         match self.weights {
             Dtype::F32 => f32::MAX,

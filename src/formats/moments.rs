@@ -1,6 +1,6 @@
 //! Adam's two moments in 2 or 3 bytes. Twin of `shaders/formats/moments.wgsl`.
 //!
-//! The mean square v is an f32 cut to 7 bits of exponent and 3 of mantissa. The mean m is kept as
+//! The mean square v is an f32 cut to 7 bits of exponent and 3 or 4 of mantissa. The mean m is kept as
 //! its ratio to the root of the stored v, which the betas bound, on a scale that is finest near 0.
 //! Each element stands alone, so an outlier costs its neighbours nothing.
 
@@ -34,13 +34,14 @@ pub fn ratio_scale(unit: f64, beta2: f64, t: f64) -> f32 {
 }
 
 #[inline(always)]
-pub fn decode_squares(code: u32) -> f32 {
-    f32::from_bits((code << 20) + SQUARES_FLOOR)
+pub fn decode_squares(bits: u32, code: u32) -> f32 {
+    f32::from_bits((code << (30 - bits)) + SQUARES_FLOOR)
 }
 
 #[inline(always)]
-pub fn encode_squares(squares: f32, noise: u32) -> u32 {
-    (squares.to_bits().clamp(SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> 12)) >> 20
+pub fn encode_squares(bits: u32, squares: f32, noise: u32) -> u32 {
+    (squares.to_bits().clamp(SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR + (noise >> (bits + 2)))
+        >> (30 - bits)
 }
 
 /// The mean whose ratio is 1: about `scale` times the root of the v with this code.
@@ -48,8 +49,8 @@ pub fn encode_squares(squares: f32, noise: u32) -> u32 {
 /// Halving and adding float bits comes within 9% of that. No more is needed, since encoding and
 /// decoding use the same value.
 #[inline(always)]
-pub fn mean_unit(squares_code: u32, scale: f32) -> f32 {
-    f32::from_bits((squares_code << 19).wrapping_add(scale.to_bits().wrapping_sub(50 << 23)))
+pub fn mean_unit(bits: u32, squares_code: u32, scale: f32) -> f32 {
+    f32::from_bits((squares_code << (29 - bits)).wrapping_add(scale.to_bits().wrapping_sub(50 << 23)))
 }
 
 /// The largest code of `bits` bits with a sign, and the code that an infinite ratio would have.

@@ -10,8 +10,10 @@ const STRIDES: [u32; 5] = [0x9e37_79b9, 0x6a09_e667, 0x4d82_b447, 0xa54f_f53b, 0
 ///
 /// A draw is a point of the unit circle. It moves round by an irrational stride at each step, and
 /// from one element to the next by a stride that the tensor's key picks at random. Draws are
-/// uniform, so rounding is unbiased; successive ones spread evenly, so their errors largely cancel
-/// in a moving average; and each costs one addition.
+/// uniform; successive ones spread evenly, so their errors largely cancel; and each costs one addition.
+///
+/// A state value's next change depends on how it was last rounded, so a long even sequence would
+/// bias it by up to half a code. Its draws therefore jump to a random point at every eighth step.
 #[derive(Clone, Copy)]
 pub(crate) struct Noise {
     key: u32,
@@ -33,8 +35,9 @@ impl Noise {
     pub fn draws(self, field: usize) -> impl FnMut() -> u32 {
         let origin = self.key.wrapping_mul(STRIDES[field]);
         let across = origin.rotate_left(16) | 1;
+        let step = if field == WEIGHT_FIELD { self.step } else { jumping(self.key, self.step) };
         let mut next = origin
-            .wrapping_add(self.step.wrapping_mul(STRIDES[field]))
+            .wrapping_add(step.wrapping_mul(STRIDES[field]))
             .wrapping_add(self.first.wrapping_mul(across));
         move || {
             let draw = next;
@@ -42,6 +45,17 @@ impl Noise {
             draw
         }
     }
+}
+
+fn jumping(key: u32, step: u32) -> u32 {
+    step.wrapping_add(scramble(key.wrapping_add(step >> 3)))
+}
+
+/// A hash of 32 bits. Twin of `shaders/scramble.wgsl`.
+pub(crate) fn scramble(value: u32) -> u32 {
+    let a = (value ^ (value >> 16)).wrapping_mul(0x2c1b_3c6d);
+    let b = (a ^ (a >> 13)).wrapping_mul(0x297a_2d39);
+    b ^ (b >> 16)
 }
 
 /// Keys decide a resumed run's bits, so they cannot come from the standard hasher, which may

@@ -51,7 +51,7 @@ pub fn split(dtype: Dtype, kept: Remainder, value: f32, noise: u32) -> (u16, i16
     let wide = to_wide(dtype, value);
     let wide = match kept {
         Remainder::Whole => wide,
-        Remainder::Packed => wide.wrapping_add(noise >> 22) & !0x3ff,
+        Remainder::Packed => wide.wrapping_add(noise >> 21) & !0x7ff,
         Remainder::None => wide.wrapping_add(noise >> 16) & !0xffff,
     };
     ((wide.wrapping_add(0x8000) >> 16) as u16, wide as i16)

@@ -36,7 +36,7 @@ impl Binding {
     pub(super) fn new(engine: &Engine, segments: Segments) -> Result<Self> {
         let resources = &engine.resources;
         let mut tables = Tables::default();
-        let mut lists = Vec::new();
+        let (mut lists, leads) = (Vec::new(), engine.plan.params.leads().into());
         for (class, share) in
             segments.classes.iter().enumerate().filter(|(_, share)| !share.tensors.is_empty())
         {
@@ -46,6 +46,7 @@ impl Binding {
                 group: engine.tensors[tensor].group,
                 noise_key: engine.plan.params.list[tensor].key,
                 reports: (lists.is_empty() && position == 0).into(),
+                leads,
             };
             let list: Vec<_> = share.tensors.iter().enumerate().map(bound).collect();
             lists.push((class, list.len() as u32, tables.add(resources, &list)));

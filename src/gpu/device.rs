@@ -14,7 +14,8 @@ const LARGEST_WINDOW: u64 = 1 << 30;
 pub(super) const ALIGNMENT: u64 = 256;
 
 /// A software driver pays for each invocation's look-ups as for its data, so each takes more.
-const SOFTWARE_LAUNCH: Launch = Launch { workgroup_size: 32, units: 32 };
+/// It runs 8 invocations to their end before the next, so only such a workgroup reads memory in order.
+const SOFTWARE_LAUNCH: Launch = Launch { workgroup_size: 8, units: 64 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {

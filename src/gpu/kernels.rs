@@ -12,7 +12,7 @@ use crate::{Error, Launch, Result};
 
 /// The most windows in a dispatch. A software driver runs the code for all of them, taken or not.
 const HARDWARE_WINDOWS: u32 = 64;
-const SOFTWARE_WINDOWS: u32 = 4;
+const SOFTWARE_WINDOWS: u32 = 8;
 
 /// One class's kernels over its elements, each compiled when a step first needs it.
 pub(super) struct Kernels {

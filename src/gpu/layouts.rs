@@ -73,6 +73,7 @@ twins! {
         group: u32,
         noise_key: u32,
         reports: u32,
+        leads: u32,
     }
     struct Group {
         lr: f32,
@@ -97,7 +98,7 @@ twins! {
 
 /// The size of a `Record` whose `Hyper` has this many words. The host never looks inside one.
 pub(super) fn record_size(hyper_words: usize) -> u64 {
-    (60 + 4 * hyper_words as u64).next_multiple_of(16)
+    (64 + 4 * hyper_words as u64).next_multiple_of(16)
 }
 
 /// `NORM_SHIFT` in `shaders/ledger.wgsl`, as it acts on a square.

@@ -112,10 +112,10 @@ impl<R: Rule> Optimizer<R> {
 
     /// Access to the state together with these tensors' weights, whose buffers need `COPY_SRC`
     /// and `COPY_DST`.
-    pub fn state_with_weights<'a>(
+    pub fn state_with_weights<'a, 'w: 'a>(
         &'a mut self,
         queue: &'a wgpu::Queue,
-        weights: impl IntoIterator<Item = (ParamId, impl Into<Tensor<'a>>)>,
+        weights: impl IntoIterator<Item = (ParamId, impl Into<Tensor<'w>>)>,
     ) -> Result<State<'a>> {
         let plan = &self.engine.plan;
         let weights = plan.params.resolve(weights.into_iter().map(|(id, weights)| (id, weights.into())))?;

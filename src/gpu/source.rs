@@ -118,7 +118,7 @@ pub(super) fn prepare(structure: &Structure) -> String {
 pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: Launch) -> String {
     let tiling = Tiling::new(&class.layout);
     let mut text = match variant.pass {
-        Pass::Step => rule(&class.structure) + files!("formats/noise", "formats/codec", "element", "step"),
+        Pass::Step => rule(&class.structure) + files!("formats/codec", "element", "step"),
         Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
     };
     text += files!("formats/words", "jobs");
@@ -141,7 +141,15 @@ fn rule(structure: &Structure) -> String {
     if !defines(structure.wgsl, "prepare") {
         text += files!("rules/default_prepare");
     }
-    text += files!("rules/prelude", "formats/weights", "formats/moments", "ledger", "record");
+    text += files!(
+        "rules/prelude",
+        "scramble",
+        "formats/noise",
+        "formats/weights",
+        "formats/moments",
+        "ledger",
+        "record"
+    );
     for (name, on) in &structure.flags {
         emit!(text, "const {name} = {on};");
     }

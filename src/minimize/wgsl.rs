@@ -1,9 +1,9 @@
 use wgpu::{BindGroup, BindGroupLayout, BufferSlice, BufferUsages, CommandEncoder, ComputePipeline};
 
 use super::{Buffers, Objective};
-use crate::formats::noise::seed_key;
+use crate::formats::noise::{scramble, seed_key};
 use crate::gpu::{Access, Dispatch, begin_pass};
-use crate::{Dtype, Error, Gpu, Launch, Result};
+use crate::{Dtype, Error, Gpu, Result};
 
 /// An [`Objective`] from one WGSL function, for an f32 vector that fits one binding.
 ///
@@ -41,14 +41,18 @@ impl WgslObjective {
                 "data buffer {index} must have `BufferUsages::STORAGE` and not be empty"
             )));
         }
-        let Launch { workgroup_size, units } = resources.launch(Launch { workgroup_size: 256, units: 4 });
+        // Mesa's software drivers silently end an invocation's loops after 65,535 turns in all, so
+        // there each element gets an invocation, and the whole allowance, to itself.
+        let (workgroup_size, units) = (resources.workgroup_size(256), if resources.software { 1 } else { 4 });
         let constants = format!(
             "const WORKGROUP = {workgroup_size}u;\nconst UNITS = {units}u;\nconst SEED_KEY = {}u;",
             seed_key(seed)
         );
         let own = wgsl.trim_start_matches('\u{feff}');
-        let source =
-            format!("{own}\n{constants}\n{}", files!("minimize/sum", "reduce", "minimize/objective"));
+        let source = format!(
+            "{own}\n{constants}\n{}",
+            files!("scramble", "minimize/sum", "reduce", "minimize/objective")
+        );
         let module = resources.checked_module("the objective", own, &source).await?;
         resources.caught(|| {
             let layout =
@@ -114,10 +118,4 @@ pub fn random(seed: u64, step: u64, draw: u32) -> u32 {
     scramble(
         scramble((step as u32).wrapping_add(seed_key(seed))).wrapping_add(draw.wrapping_mul(0x9e37_79b9)),
     )
-}
-
-fn scramble(value: u32) -> u32 {
-    let a = (value ^ (value >> 16)).wrapping_mul(0x2c1b_3c6d);
-    let b = (a ^ (a >> 13)).wrapping_mul(0x297a_2d39);
-    b ^ (b >> 16)
 }

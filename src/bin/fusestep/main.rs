@@ -40,6 +40,8 @@ enum Command {
     Replay(replay::Args),
     /// Time a step, after verifying it
     Bench(bench::Args),
+    /// Time creation, binding, transfers, checkpoints and `Minimize`
+    Overheads(bench::overheads::Args),
     /// Print a kernel's WGSL
     Shader(shader::Args),
 }
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
             Some(Command::Check(args)) => check::run(&args, adapter).await,
             Some(Command::Replay(args)) => replay::run(&args, adapter).await,
             Some(Command::Bench(args)) => bench::run(&args, adapter).await,
+            Some(Command::Overheads(args)) => bench::overheads::run(&args, adapter).await,
             Some(Command::Shader(args)) => shader::run(&args),
         }
     });

@@ -36,6 +36,14 @@ pub struct Args {
     /// Write the final weights to this safetensors file, as `param/NAME`, each in its own type
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+
+    /// Start from this checkpoint's weights, state and options. Nothing is then compared
+    #[arg(long, value_name = "FILE")]
+    load: Option<PathBuf>,
+
+    /// Write a checkpoint at the end
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
 }
 
 pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
@@ -43,10 +51,10 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     let bytes = std::fs::read(&args.file).with_context(unreadable)?;
     let recording = Recording::parse(&bytes).with_context(unreadable)?;
     recording.notes.iter().for_each(|note| eprintln!("note: {note}"));
-    if let Some(out) = &args.out {
+    for out in args.out.iter().chain(&args.save) {
         ensure!(
             out.canonicalize().ok() != Some(args.file.canonicalize()?),
-            "`--out` names the recording itself; choose another file"
+            "the output is the recording itself; choose another file"
         );
     }
     let gpu = (args.device == Device::Gpu).then(|| adapters::open(adapter)).transpose()?;
@@ -59,6 +67,9 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         Rig::new(place, config, &recording.params, recording.guard, Packing::Packed { gap: 0 }).await?;
     for tensor in &recording.tensors {
         rig.set_weights(tensor.id, &tensor.start).await?;
+    }
+    if let Some(path) = &args.load {
+        rig.checkpoint()?.load(path)?;
     }
     let bar = output::progress(recording.steps as usize);
     for step in 0..recording.steps {
@@ -73,6 +84,9 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         bar.inc(1);
     }
     drop(bar);
+    if let Some(path) = &args.save {
+        rig.checkpoint()?.save(path)?;
+    }
 
     let (mut results, mut errors, mut changes) = (Vec::new(), 0.0, 0.0);
     for tensor in &recording.tensors {
@@ -103,8 +117,8 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         "{name}: {} steps taken, {} skipped, {} elements not finite",
         report.steps_taken, report.steps_skipped, report.non_finite
     ))?;
-    if recording.tensors.iter().all(|tensor| tensor.expected.is_none()) {
-        return Ok(output::line("The file has no `expected/` tensors to compare with.")?);
+    if args.load.is_some() || recording.tensors.iter().all(|tensor| tensor.expected.is_none()) {
+        return Ok(output::line("There is no expected result to compare with.")?);
     }
     let error = (errors / f64::max(changes, f64::MIN_POSITIVE)).sqrt();
     output::line(format_args!("error {error:.3e}"))?;

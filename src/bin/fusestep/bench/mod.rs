@@ -1,6 +1,7 @@
 //! `fusestep bench`.
 
 mod copy;
+pub mod overheads;
 mod timing;
 mod workload;
 

@@ -34,7 +34,7 @@ fn median(mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
     Ok(samples[samples.len() / 2])
 }
 
-fn wall_ms(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+pub fn wall_ms(mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     median(|| {
         let started = Instant::now();
         work()?;
