@@ -1,0 +1,52 @@
+//! GPU and CPU against the reference, weights and state.
+
+use fusestep::conformance::{Case, Place, boundary_cases, rule_cases, step_cases};
+use fusestep::{AnyRule, Launch};
+
+use crate::common::*;
+
+fn run(cases: impl IntoIterator<Item = Case<AnyRule>>, place: Place<'_>) {
+    let results: Vec<_> = cases.into_iter().map(|case| block_on(case.run(place)).map(drop)).collect();
+    assert!(!results.is_empty());
+    let failures: Vec<_> = results.into_iter().filter_map(|result| Some(result.err()?.to_string())).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn every_rule_and_format_on_the_gpu() {
+    run(rule_cases(), Place::Gpu(gpu()));
+}
+
+#[test]
+fn every_rule_and_format_on_the_cpu() {
+    run(rule_cases(), Place::Cpu);
+}
+
+#[test]
+fn every_rule_at_tiny_limits() {
+    run(rule_cases().into_iter().filter(|case| case.name.contains("f32 weights, full")), Place::Gpu(tiny()));
+}
+
+#[test]
+fn whole_steps() {
+    for place in [Place::Gpu(gpu()), Place::Gpu(tiny()), Place::Cpu] {
+        run(step_cases(), place);
+    }
+}
+
+/// A software adapter's own launch shape is not the one that a hardware GPU gets.
+#[test]
+fn whole_steps_at_a_hardware_launch_shape() {
+    let launched = |mut case: Case<AnyRule>| {
+        case.config = case.config.launch(Launch { workgroup_size: 256, units: 1 });
+        case
+    };
+    run(step_cases().into_iter().map(launched), Place::Gpu(gpu()));
+}
+
+#[test]
+fn one_element_past_each_limit() {
+    for gpu in [tiny(), gpu()] {
+        run(boundary_cases(gpu), Place::Gpu(gpu));
+    }
+}
