@@ -1,0 +1,43 @@
+//! A plot of losses by step.
+
+use std::path::Path;
+
+use plotters::prelude::*;
+
+pub fn losses(path: &Path, title: &str, curves: &[(String, Vec<f64>)]) -> anyhow::Result<()> {
+    let all = || {
+        curves.iter().flat_map(|(_, losses)| losses).copied().filter(|loss| loss.is_finite() && *loss > 0.0)
+    };
+    let (low, high) = (all().fold(f64::MAX, f64::min), all().fold(f64::MIN_POSITIVE, f64::max));
+    let steps = curves.iter().map(|(_, losses)| losses.len()).max().unwrap_or(1);
+    let area = SVGBackend::new(path, (760, 440)).into_drawing_area();
+    area.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&area)
+        .caption(title, ("sans-serif", 20))
+        .margin(14)
+        .x_label_area_size(40)
+        .y_label_area_size(64)
+        .build_cartesian_2d(0..steps, (low.min(high) * 0.9..high * 1.1).log_scale())?;
+    chart
+        .configure_mesh()
+        .light_line_style(TRANSPARENT)
+        .x_desc("step")
+        .y_desc("loss")
+        .y_label_formatter(&|loss| format!("{loss:.0e}"))
+        .draw()?;
+    for (index, (name, losses)) in curves.iter().enumerate() {
+        let style =
+            HSLColor(index as f64 / curves.len() as f64, 0.75, [0.45, 0.3][index % 2]).stroke_width(2);
+        let line = LineSeries::new(losses.iter().copied().enumerate().step_by(steps.div_ceil(200)), style);
+        chart
+            .draw_series(line)?
+            .label(name)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+    }
+    chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::UpperRight)
+        .background_style(WHITE.mix(0.9))
+        .draw()?;
+    Ok(area.present()?)
+}
