@@ -114,7 +114,7 @@ impl Layout {
                     let (means, squares) = slots.split_at_mut(slot + 1);
                     let moments = zip(zip(means[slot].iter_mut(), squares[0].iter_mut()), halves(bytes));
                     let decode = |(ratio_bits, bits), half: u16, ratio| {
-                        let code = u32::from(half) & ((1 << bits) - 1);
+                        let code = u32::from(half) & ((1u32 << bits) - 1);
                         (
                             decode_mean(ratio_bits, ratio, mean_unit(bits, code, scale)),
                             decode_squares(bits, code),
