@@ -143,7 +143,7 @@ impl Call {
     /// What must be the same on every rank.
     fn terms(self) -> &'static str {
         match self {
-            Self::New => "tensors, settings or kind of place",
+            Self::New => "tensors or settings",
             Self::Step | Self::Average => "tensors or settings",
             Self::Save | Self::Load => "files or settings",
             Self::Report | Self::Finish => "settings",

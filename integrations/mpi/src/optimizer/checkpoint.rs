@@ -41,12 +41,15 @@ impl<R: Rule> Optimizer<'_, R> {
         self.torn |= job.gather(u8::from(refused)).contains(&0);
         let report = self.settle(Call::Load, loaded.and_then(|()| self.shard.report()))?;
         // On several machines, one path may name different files.
-        job.agree(Call::Load, (format!("{report:?}"), self.describe()), Ok(()))?;
+        job.agree(
+            Call::Load,
+            ((report.steps_taken, report.steps_skipped, report.loss_scale.to_bits()), self.describe()),
+            Ok(()),
+        )?;
 
         let replicas = self.model.replicas.iter_mut();
         self.exchange
             .all_gather(&mut replicas.map(|it| (it.dtype, it.weights.bytes_mut())).collect::<Vec<_>>());
-        self.common = Faults { non_finite: report.non_finite, clamped: report.clamped };
         self.torn = false;
         Ok(())
     }

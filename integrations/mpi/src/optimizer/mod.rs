@@ -25,15 +25,6 @@ pub struct Optimizer<'j, R> {
     guarded: bool,
     /// Set while some ranks may have changed and others not.
     torn: bool,
-    /// What every rank's report holds of the whole job's counts: those loaded, and those of
-    /// skipped steps. A total takes them once.
-    common: Faults,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Faults {
-    non_finite: u64,
-    clamped: u64,
 }
 
 impl<'j, R: Rule> Optimizer<'j, R> {
@@ -48,16 +39,14 @@ impl<'j, R: Rule> Optimizer<'j, R> {
     ) -> Result<Self> {
         let (job, config, place) = (model.job, config.into(), place.into());
         let tensors: Vec<_> = model.replicas.iter().map(|it| (&it.name, it.len, it.dtype)).collect();
-        // A CPU and a GPU round a step's scalars differently, and such shards cannot be merged.
-        let on_cpu = matches!(place, Place::Cpu);
         let (guarded, guard) = (guard.is_some(), guard.unwrap_or_default());
-        job.agree(Call::New, (tensors, describe(&config, &guard), guarded, on_cpu), Ok(()))?;
+        job.agree(Call::New, (tensors, describe(&config, &guard), guarded), Ok(()))?;
 
         model.replicas.iter_mut().for_each(|replica| job.broadcast(0, replica.weights.bytes_mut()));
         let shard = shard::new(place, config, guard, &model.params, &mut model.replicas);
         let shard = job.agree(Call::New, (), shard.map_err(Error::from))?;
         let exchange = Exchange::new(job);
-        Ok(Self { model, shard, exchange, guarded, torn: false, common: Faults::default() })
+        Ok(Self { model, shard, exchange, guarded, torn: false })
     }
 
     /// All of a tensor's weights, which are the same on every rank.
@@ -90,11 +79,9 @@ impl<'j, R: Rule> Optimizer<'j, R> {
     pub fn report(&self) -> Result<Report> {
         self.begin(Call::Report, (), Ok(()))?;
         let mut report = self.settle(Call::Report, self.shard.report())?;
-        let Faults { non_finite, clamped } = self.common;
-        let own = [report.non_finite.wrapping_sub(non_finite), report.clamped.wrapping_sub(clamped)];
-        let all = self.model.job.gather(own);
-        report.non_finite = all.iter().map(|[count, _]| *count).fold(non_finite, u64::wrapping_add);
-        report.clamped = all.iter().map(|[_, count]| *count).fold(clamped, u64::wrapping_add);
+        let all = self.model.job.gather([report.non_finite, report.clamped]);
+        [report.non_finite, report.clamped] =
+            [0, 1].map(|field| all.iter().map(|own| own[field]).fold(0, u64::wrapping_add));
         Ok(report)
     }
 

@@ -62,9 +62,7 @@ impl<R: Rule> Optimizer<'_, R> {
         self.torn = false;
         lap(&mut step.agreement);
 
-        let non_finite = total.map_or(0, |total| total.non_finite);
-        self.common.non_finite = self.common.non_finite.wrapping_add(non_finite);
-        step.skipped = non_finite > 0;
+        step.skipped = total.is_some_and(|total| total.non_finite > 0);
         if !step.skipped {
             let mut weights: Vec<_> =
                 replicas.iter_mut().map(|it| (it.dtype, it.weights.bytes_mut())).collect();

@@ -7,6 +7,7 @@ use crate::launch::Jobs;
 #[test]
 fn a_run_moves_between_one_process_and_any_number_of_ranks() {
     let jobs = Jobs::new(|job, scene, path| {
+        let scene = if scene == "mixed" { ["cpu", "gpu"][job.rank() % 2] } else { scene };
         let mut sharded = Sharded::new(job, nadam, GUARD, place(job, scene)?)?;
         sharded.optimizer.load(path)?;
         let report = sharded.optimizer.report()?;
@@ -18,7 +19,7 @@ fn a_run_moves_between_one_process_and_any_number_of_ranks() {
         Ok(sharded.optimizer.save(path)?)
     });
     Plain::new(nadam, GUARD).train(0..1).save(&jobs.checkpoint());
-    for (ranks, place) in [(3, "cpu"), (2, "gpu"), (3, "gpu"), (1, "cpu"), (2, "cpu"), (1, "gpu")] {
+    for (ranks, place) in [(3, "cpu"), (2, "gpu"), (3, "mixed"), (1, "cpu"), (2, "cpu"), (1, "gpu")] {
         jobs.succeed(ranks, place);
         assert_eq!(jobs.files(), ["run.safetensors"]);
     }
@@ -27,8 +28,8 @@ fn a_run_moves_between_one_process_and_any_number_of_ranks() {
     assert_weights_match(&resumed.weights, &unbroken.train(0..15).weights);
     let [ours, theirs] = [resumed, unbroken].map(|plain| plain.optimizer.report());
     assert_eq!(
-        (ours.steps_taken, ours.steps_skipped, ours.loss_scale),
-        (theirs.steps_taken, theirs.steps_skipped, theirs.loss_scale)
+        (ours.steps_taken, ours.steps_skipped, ours.non_finite, ours.loss_scale),
+        (theirs.steps_taken, theirs.steps_skipped, theirs.non_finite, theirs.loss_scale)
     );
 }
 

@@ -56,19 +56,18 @@ fn ranks_must_make_the_same_optimizer() {
         let rank = job.rank();
         // Ids made earlier on one rank alone are no disagreement.
         (0..rank).for_each(|_| drop(Params::vector(1)));
-        let new = |len: usize, name: &str, grouped: usize, place: Place| {
+        let new = |len: usize, name: &str, grouped: usize| {
             let mut model = Model::new(job);
             let tensors = [model.add("a", vec![0.0f32; len]), model.add(name, vec![0.0f32; 3])];
             let config = Config::new(Sgd::default()).group(Sgd::default(), [tensors[grouped].id()]);
-            Optimizer::new(model, config, None, place)
+            Optimizer::new(model, config, None, Place::Cpu)
         };
-        let differs = "rank 1 is making an optimizer with other tensors, settings or kind of place";
-        assert_refused(new(3 + rank, "b", 0, Place::Cpu), differs);
-        assert_refused(new(3, ["b", "c"][rank], 0, Place::Cpu), differs);
-        assert_refused(new(3, "b", rank, Place::Cpu), differs);
-        assert_refused(new(3, "b", 0, place(job, ["cpu", "gpu"][rank])?), differs);
-        assert_refused(new(3, "a", 0, Place::Cpu), "two tensors have this name");
-        new(3, "b", 0, Place::Cpu)?;
+        let differs = "rank 1 is making an optimizer with other tensors or settings";
+        assert_refused(new(3 + rank, "b", 0), differs);
+        assert_refused(new(3, ["b", "c"][rank], 0), differs);
+        assert_refused(new(3, "b", rank), differs);
+        assert_refused(new(3, "a", 0), "two tensors have this name");
+        new(3, "b", 0)?;
         Ok(())
     });
     jobs.succeed(2, "cpu");
