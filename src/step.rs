@@ -86,6 +86,46 @@ impl Step {
         }
     }
 
+    /// The weight and the gradient as the rule is to see them.
+    #[inline(always)]
+    fn inputs<N: Number>(&self, x: N, raw: N) -> (N, N) {
+        let mut g = raw * self.scale[1];
+        if self.guarded {
+            g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
+        }
+        if self.decoupled {
+            (x.mul_add(x.constant(-self.weight_decay), x), g)
+        } else {
+            (x, x.mul_add(x.constant(self.weight_decay), g))
+        }
+    }
+
+    /// What [`element`](Self::element) gives where the mask is set, which is nearly everywhere.
+    /// Sums of squares, which carry any NaN or infinity, are far cheaper than its exact checks.
+    #[inline(always)]
+    pub fn ordinary_element<R: Rule, N: Number>(
+        &self,
+        rule: &R,
+        x: N,
+        raw: N,
+        state: &mut [N; MAX_STATE],
+    ) -> (N, N::Mask) {
+        let (x, g) = self.inputs(x, raw);
+        let x = rule.update(self.k, x, g, state);
+        let mut results = x * x;
+        for value in state.iter() {
+            results = value.mul_add(*value, results);
+        }
+        // Clipping by value would hide an infinite gradient.
+        let gradient = g.mul_add(g, raw * 0.0);
+        let (most_gradient, most_result) = (self.clamp.unwrap_or(1e18), self.weight_limit.min(1e18));
+        (
+            x,
+            gradient.less(g.constant(most_gradient * most_gradient))
+                & results.less(x.constant(most_result * most_result)),
+        )
+    }
+
     #[inline(always)]
     pub fn element<R: Rule, N: Number>(
         &self,
@@ -94,16 +134,7 @@ impl Step {
         raw: N,
         state: &mut [N; MAX_STATE],
     ) -> Outcome<N> {
-        let mut g = raw * self.scale[1];
-        if self.guarded {
-            g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
-        }
-        let mut x = x;
-        if self.decoupled {
-            x = x.mul_add(x.constant(-self.weight_decay), x);
-        } else {
-            g = x.mul_add(x.constant(self.weight_decay), g);
-        }
+        let (x, mut g) = self.inputs(x, raw);
         let mut accepted = raw.abs().less(raw.constant(self.gradient_limit));
         let clamped = g.constant(self.clamp.unwrap_or(f64::INFINITY)).less(g.abs());
         if let Some(limit) = self.clamp {

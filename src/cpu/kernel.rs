@@ -22,8 +22,6 @@ pub(super) struct Block<'a, 'b> {
     pub weights: &'a mut [f32],
     pub gradient: &'a [f32],
     pub state: &'a mut [&'b mut [f32]; MAX_STATE],
-    /// Whether the slices are the stored data itself, and not a decoded copy in cache.
-    pub in_place: bool,
 }
 
 #[derive(Default)]
@@ -54,80 +52,93 @@ impl Visitor for Run<'_, '_, '_> {
     type Output = ();
 
     fn visit<R: Rule>(self, rule: &R) {
-        let Self { step, block, faults } = self;
-        if block.in_place {
-            dispatch!(Level::new(), simd => update::<_, _, true>(simd, rule, step, block, faults));
-        } else {
-            dispatch!(Level::new(), simd => update::<_, _, false>(simd, rule, step, block, faults));
+        dispatch!(Level::new(), simd => update(simd, rule, self.step, self.block, self.faults));
+    }
+}
+
+#[inline(always)]
+fn update<S: Simd, R: Rule>(simd: S, rule: &R, step: &Step, mut block: Block<'_, '_>, faults: &mut Faults) {
+    let mut at = 0;
+    loop {
+        at = block.update_ordinary(simd, rule, step, at);
+        if at == block.weights.len() {
+            return;
+        }
+        block.update_carefully(simd, rule, step, at, faults);
+        at += Lanes::<S>::LEN;
+    }
+}
+
+impl Block<'_, '_> {
+    /// Updates from `start` until some lanes are out of the ordinary, and returns where that is.
+    #[inline(always)]
+    fn update_ordinary<S: Simd, R: Rule>(&mut self, simd: S, rule: &R, step: &Step, start: usize) -> usize {
+        // Local copies cannot alias the slices, so their numbers stay in registers.
+        let (rule, step, [a, b, c, d]) = (rule.clone(), *step, &mut *self.state);
+        let mut block = Block { weights: self.weights, gradient: self.gradient, state: &mut [a, b, c, d] };
+        let mut at = start;
+        while at < block.weights.len() {
+            let (x, raw, mut state) = block.load(simd, &step, at);
+            let (x, ordinary) = step.ordinary_element(&rule, x, raw, &mut state);
+            if !ordinary.all() {
+                break;
+            }
+            block.store(&step, at, x, state);
+            at += Lanes::<S>::LEN;
+        }
+        at
+    }
+
+    #[inline(always)]
+    fn update_carefully<S: Simd, R: Rule>(
+        &mut self,
+        simd: S,
+        rule: &R,
+        step: &Step,
+        at: usize,
+        faults: &mut Faults,
+    ) {
+        let (x, raw, before) = self.load(simd, step, at);
+        let mut state = before;
+        let outcome = step.element(rule, x, raw, &mut state);
+        for (value, before) in state.iter_mut().zip(before) {
+            *value = Lanes::select(before, *value, outcome.accepted);
+        }
+        self.store(step, at, Lanes::select(x, outcome.x, outcome.accepted), state);
+        let accepted = outcome.accepted.bits();
+        faults
+            .refused
+            .extend((0..Lanes::<S>::LEN).filter(|lane| accepted >> lane & 1 == 0).map(|lane| at + lane));
+        faults.clamped += u64::from(outcome.clamped.bits().count_ones());
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, step: &Step, at: usize) -> (Lanes<S>, Lanes<S>, [Lanes<S>; MAX_STATE]) {
+        let mut state = [Lanes::zero(simd); MAX_STATE];
+        for (slot, value) in state.iter_mut().enumerate() {
+            if step.stored[slot] {
+                *value = load(simd, self.state[slot], at);
+            }
+        }
+        (load(simd, self.weights, at), load(simd, self.gradient, at), state)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, step: &Step, at: usize, x: Lanes<S>, state: [Lanes<S>; MAX_STATE]) {
+        x.store(&mut self.weights[at..at + Lanes::<S>::LEN]);
+        for (slot, value) in state.iter().enumerate() {
+            if step.stored[slot] {
+                let kept = x.constant(FLUSH_BELOW).less(value.abs());
+                Lanes::select(x.constant(0.0), *value, kept)
+                    .store(&mut self.state[slot][at..at + Lanes::<S>::LEN]);
+            }
         }
     }
 }
 
 #[inline(always)]
-fn update<S: Simd, R: Rule, const IN_PLACE: bool>(
-    simd: S,
-    rule: &R,
-    step: &Step,
-    block: Block<'_, '_>,
-    faults: &mut Faults,
-) {
-    // Local copies cannot alias the slices, so their numbers stay in registers.
-    let (rule, step) = (rule.clone(), *step);
-    let Block { weights, gradient, state: [a, b, c, d], .. } = block;
-    let stored: [&mut [f32]; MAX_STATE] = [a, b, c, d];
-    let (lanes, zero) = (Lanes::<S>::LEN, Lanes::zero(simd));
-
-    for (index, (weights, gradient)) in
-        weights.chunks_exact_mut(lanes).zip(gradient.chunks_exact(lanes)).enumerate()
-    {
-        let at = index * lanes..(index + 1) * lanes;
-        let mut state = [zero; MAX_STATE];
-        for slot in 0..MAX_STATE {
-            if step.stored[slot] {
-                state[slot] = load::<S, IN_PLACE>(simd, &stored[slot][at.clone()]);
-            }
-        }
-        let mut outcome = step.element(
-            &rule,
-            load::<S, IN_PLACE>(simd, weights),
-            load::<S, IN_PLACE>(simd, gradient),
-            &mut state,
-        );
-        if !outcome.accepted.all_and_none_of(outcome.clamped) {
-            faults.note(at.clone(), outcome.accepted.bits(), outcome.clamped.bits());
-            outcome.x = Lanes::select(Lanes::load(simd, weights), outcome.x, outcome.accepted);
-            for slot in 0..MAX_STATE {
-                if step.stored[slot] {
-                    state[slot] = Lanes::select(
-                        Lanes::load(simd, &stored[slot][at.clone()]),
-                        state[slot],
-                        outcome.accepted,
-                    );
-                }
-            }
-        }
-        outcome.x.store(weights);
-        for slot in 0..MAX_STATE {
-            if step.stored[slot] {
-                let tiny = state[slot].abs().less(zero.constant(FLUSH_BELOW));
-                Lanes::select(state[slot], zero, tiny).store(&mut stored[slot][at.clone()]);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn load<S: Simd, const IN_PLACE: bool>(simd: S, values: &[f32]) -> Lanes<S> {
-    if IN_PLACE {
-        prefetch(simd.level(), values, PREFETCH_BYTES);
-    }
+fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> Lanes<S> {
+    let values = &values[at..at + Lanes::<S>::LEN];
+    prefetch(simd.level(), values, PREFETCH_BYTES);
     Lanes::load(simd, values)
-}
-
-impl Faults {
-    #[cold]
-    fn note(&mut self, at: std::ops::Range<usize>, accepted: u64, clamped: u64) {
-        self.refused.extend(at.clone().filter(|index| accepted >> (index - at.start) & 1 == 0));
-        self.clamped += u64::from(clamped.count_ones());
-    }
 }

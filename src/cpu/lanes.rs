@@ -51,10 +51,9 @@ impl<S: Simd> Lanes<S> {
 }
 
 impl<S: Simd> Mask<S> {
-    /// Whether every lane is set here, and none in `other`.
     #[inline(always)]
-    pub fn all_and_none_of(self, other: Self) -> bool {
-        (self.0[0] & self.0[1] & !(other.0[0] | other.0[1])).all_true()
+    pub fn all(self) -> bool {
+        (self.0[0] & self.0[1]).all_true()
     }
 
     /// A bit for each lane.

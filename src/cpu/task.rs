@@ -103,7 +103,7 @@ impl Task<'_> {
         let weights = cast_slice_mut(self.weights);
         self.kernel.run(
             &self.step,
-            Block { weights, gradient: cast_slice(self.gradient), state: &mut state, in_place: true },
+            Block { weights, gradient: cast_slice(self.gradient), state: &mut state },
             faults,
         );
         dispatch!(Level::new(), _ => follow(self.average, weights, self.step.average_rate));
@@ -130,7 +130,7 @@ impl Task<'_> {
         let (weights, gradient) = (&mut decoded.weights[..padded], &decoded.gradient[..padded]);
         self.kernel.run(
             &self.step,
-            Block { weights, gradient, state: &mut fronts(&mut decoded.state, padded), in_place: false },
+            Block { weights, gradient, state: &mut fronts(&mut decoded.state, padded) },
             faults,
         );
         faults.refused.retain(|index| *index < len);

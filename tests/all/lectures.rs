@@ -158,7 +158,7 @@ fn every_method_converges_on_mini_batches() {
     for (name, mut rule) in AnyRule::presets() {
         *rule.lr_mut() = match rule {
             AnyRule::Adadelta(_) => 8.0,
-            AnyRule::Adagrad(_) => 0.3,
+            AnyRule::Adagrad(_) | AnyRule::RAdam(_) => 0.3,
             _ if name.ends_with("-momentum") => 0.003,
             _ => 0.03,
         };
