@@ -58,6 +58,20 @@ fn neighbours_in_the_pool_keep_their_bytes() {
 }
 
 #[test]
+fn small_weights_leave_their_own_buffers_once() {
+    let mut model = [0, 1].map(|seed| Param::<Tensor<1>>::from_data(wave(9, seed).as_slice(), &device()));
+    let mut optimizer = plain_sgd(&model);
+    let mut expected = weights(&model);
+    for expected_copies in [2, 0] {
+        let mut grads = GradientsParams::new();
+        model.iter().for_each(|param| grads.register(param.id, tensor([9], 2)));
+        assert_eq!(optimizer.step(1.0, &mut model, grads).unwrap().weights, expected_copies);
+        expected = minus(&expected, &wave(9, 2).repeat(2));
+    }
+    assert_eq!(weights(&model), expected);
+}
+
+#[test]
 fn a_clone_of_more_than_the_scratch_buffer_is_copied_whole() {
     let lengths = [1_200_001, 300_000, 300_001, 300_002, 300_003, 5];
     let mut model = lengths.map(|len| param([len], len));
