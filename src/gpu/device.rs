@@ -91,9 +91,12 @@ impl Resources {
         (value, async { memory.await.or(internal.await).or(invalid.await) })
     }
 
-    /// Runs `create` without waiting. Native wgpu reports errors at once; the web reports them
-    /// later, when the command buffer is finished.
+    /// Runs `create` without waiting. Native wgpu reports errors at once. The web reports them
+    /// later, so a scope would only hide them from the console and the host's handler.
     pub fn caught<T>(&self, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        if cfg!(target_family = "wasm") {
+            return create();
+        }
         let (value, error) = self.scoped(create);
         match std::pin::pin!(error).poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Some(error)) => Err(Error::device(error)),
