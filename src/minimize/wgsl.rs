@@ -69,13 +69,13 @@ impl WgslObjective {
     }
 
     blocking! {
+        fn new = new_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>]) -> Self;
         fn seeded = seeded_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>], seed: u64) -> Self;
     }
 
-    /// [`seeded`](Self::seeded) with the seed 0.
-    #[cfg(not(target_family = "wasm"))]
-    pub fn new(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>]) -> Result<Self> {
-        Self::seeded(gpu, wgsl, data, 0)
+    /// [`seeded_async`](Self::seeded_async) with the seed 0.
+    pub async fn new_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>]) -> Result<Self> {
+        Self::seeded_async(gpu, wgsl, data, 0).await
     }
 }
 
