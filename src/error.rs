@@ -1,6 +1,13 @@
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+const ADAPTER_ADVICE: &str = if cfg!(target_family = "wasm") {
+    "Use a browser with WebGPU, on localhost or over HTTPS"
+} else {
+    "Install your GPU's Vulkan driver, or Mesa's software one \
+     (Debian and Ubuntu: `apt-get install mesa-vulkan-drivers`)"
+};
+
 /// What went wrong. A call that refuses its input has changed nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -28,10 +35,7 @@ pub enum Error {
     },
 
     /// No adapter could be opened.
-    #[error(
-        "no GPU adapter {0}. Install your GPU's Vulkan driver, or Mesa's software one \
-         (Debian and Ubuntu: `apt-get install mesa-vulkan-drivers`)"
-    )]
+    #[error("no GPU adapter {0}. {ADAPTER_ADVICE}")]
     NoAdapter(String),
 
     /// The device failed, or its limits are too low for the job.
