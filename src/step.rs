@@ -142,6 +142,7 @@ impl Step {
         }
         let x = rule.update(self.k, x, g, state);
         accepted = accepted & x.abs().less(x.constant(self.weight_limit));
+        #[allow(clippy::needless_range_loop, reason = "a constant count unrolls in the SIMD kernel")]
         for slot in 0..MAX_STATE {
             if self.stored[slot] {
                 accepted = accepted & state[slot].abs().less(x.constant(STATE_LIMIT.into()));

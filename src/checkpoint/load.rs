@@ -169,7 +169,7 @@ fn some_of(names: &[&String]) -> String {
     let shown: Vec<_> = names.iter().take(5).map(|name| format!("`{name}`")).collect();
     match names.len() {
         0 => "none".to_owned(),
-        ..=5 => shown.join(", "),
+        1..=5 => shown.join(", "),
         count => format!("{} and {} more", shown.join(", "), count - 5),
     }
 }

@@ -30,7 +30,7 @@ pub enum Packing {
 }
 
 enum Stored {
-    Vector(Vector),
+    Vector(Box<Vector>),
     Slice(usize, Range<u64>),
 }
 
@@ -58,7 +58,7 @@ impl GpuTensors {
                 };
                 let room = bytes.saturating_add(gap).saturating_add(48);
                 if room > most {
-                    pair.push(Stored::Vector(gpu.zeros_async(param.len, dtype).await?));
+                    pair.push(Stored::Vector(Box::new(gpu.zeros_async(param.len, dtype).await?)));
                     continue;
                 }
                 let buffer = open[stream]
@@ -105,7 +105,7 @@ impl GpuTensors {
     /// A tensor's weights, for role 0, or its gradient.
     pub fn get(&self, tensor: usize, role: usize) -> Tensor<'_> {
         match &self.tensors[tensor][role] {
-            Stored::Vector(vector) => vector.into(),
+            Stored::Vector(vector) => vector.as_ref().into(),
             Stored::Slice(buffer, range) => self.buffers[*buffer].slice(range.clone()).into(),
         }
     }
