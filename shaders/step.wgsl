@@ -10,16 +10,22 @@ fn step_unit(job: Job, record: Record, unit: u32) {
     load_state(job.own_at + unit);
     start_noise(record.noise_key, record.noise_steps, job.first + unit * UNIT);
 
-    // Written out: a loop might not be unrolled, and then `words` would leave the registers.
-    step_element(record, 0u, len);
-    step_element(record, 1u, len);
-    step_element(record, 2u, len);
-    step_element(record, 3u, len);
-    if UNIT == 8u {
-        step_element(record, 4u, len);
-        step_element(record, 5u, len);
-        step_element(record, 6u, len);
-        step_element(record, 7u, len);
+    if LOOPED {
+        for (var i = 0u; i < UNIT; i++) {
+            step_element(record, i, len);
+        }
+    } else {
+        // Written out: a loop might not be unrolled, and then `words` would leave the registers.
+        step_element(record, 0u, len);
+        step_element(record, 1u, len);
+        step_element(record, 2u, len);
+        step_element(record, 3u, len);
+        if UNIT == 8u {
+            step_element(record, 4u, len);
+            step_element(record, 5u, len);
+            step_element(record, 6u, len);
+            step_element(record, 7u, len);
+        }
     }
 
     store_unit(WEIGHTS_AT, WEIGHT_DTYPE, weights_window(job), job.weights_at, unit, len);

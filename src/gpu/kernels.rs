@@ -46,6 +46,7 @@ impl Kernels {
             averaged,
             Variant { pass: Pass::Step, wide: true, guarded: false, windows: Windows::Apart },
             step,
+            false,
         );
         resources.checked_module(class.structure.name, class.structure.wgsl, &usual).await?;
         Ok(Self {
@@ -94,7 +95,11 @@ impl Kernels {
             return Ok(pipeline.clone());
         }
         let pipeline = resources.caught(|| {
-            let text = source::kernel(&self.class, self.averaged, variant, self.launch(variant.pass));
+            let launch = self.launch(variant.pass);
+            // SwiftShader, the software driver of browsers, takes minutes or more to compile eight
+            // written-out elements inside the loop over units.
+            let looped = cfg!(target_family = "wasm") && resources.software && launch.units > 1;
+            let text = source::kernel(&self.class, self.averaged, variant, launch, looped);
             let layout = self.layout(resources, variant.pass, variant.windows);
             Ok(resources.pipeline(&resources.module(self.class.structure.name, &text), "main", &[&layout]))
         })?;

@@ -94,7 +94,8 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             let launch =
                 if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
             for (wide, width) in [(true, "wide"), (false, "narrow")] {
-                let source = kernel(class, plan.averaged, Variant { pass, wide, guarded, windows }, launch);
+                let source =
+                    kernel(class, plan.averaged, Variant { pass, wide, guarded, windows }, launch, false);
                 all.push(Shader { name: format!("{prefix}/{kind}/{width}/{}", windows.count()), source });
             }
         }
@@ -115,7 +116,14 @@ pub(super) fn prepare(structure: &Structure) -> String {
     )
 }
 
-pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: Launch) -> String {
+/// With `looped`, a step loops over the elements of a unit, which are otherwise written out.
+pub(super) fn kernel(
+    class: &Class,
+    averaged: bool,
+    variant: Variant,
+    launch: Launch,
+    looped: bool,
+) -> String {
     let tiling = Tiling::new(&class.layout);
     let mut text = match variant.pass {
         Pass::Step => rule(&class.structure) + files!("formats/codec", "element", "step"),
@@ -128,7 +136,7 @@ pub(super) fn kernel(class: &Class, averaged: bool, variant: Variant, launch: La
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant.windows);
     if variant.pass == Pass::Step {
-        emit!(text, "const GUARDED = {};", variant.guarded);
+        emit!(text, "const GUARDED = {};\nconst LOOPED = {looped};", variant.guarded);
         formats(&mut text, class, &tiling);
         state(&mut text, &tiling, averaged);
     }
