@@ -3,18 +3,18 @@
 import { byId } from "./dom.js";
 import { Conformance, Device, Trial, methods } from "./fusestep_web.js";
 
-const SOFTWARE_NOTE = "This adapter is software, so the time is the CPU's and says little about a GPU.";
+const ON_SOFTWARE = "on a software adapter, which says little about a GPU";
 
 async function runTrial(device, say) {
   const [method, length] = [byId("trial-method").value, Number(byId("trial-length").value)];
   const what = `${method} on ${length.toLocaleString("en")} parameters`;
   say(`Running ${what}…`);
   const { error, milliseconds, bytes } = await Trial.run(device, method, length);
-  const lines = [
+  const time = `${milliseconds.toFixed(3)} ms (${(bytes / milliseconds / 1e6).toFixed(1)} GB/s)`;
+  return [
     `${what} matches the f64 reference, with an error of ${error.toExponential(1)}.`,
-    `A step takes ${milliseconds.toFixed(3)} ms, or ${(bytes / milliseconds / 1e6).toFixed(1)} GB/s.`,
-  ];
-  return lines.join("\n") + (device.isSoftware ? ` ${SOFTWARE_NOTE}` : "");
+    `A step takes ${time} ${device.isSoftware ? ON_SOFTWARE : "on this GPU"}.`,
+  ].join("\n");
 }
 
 async function runConformance(device, say) {

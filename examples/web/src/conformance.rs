@@ -2,12 +2,19 @@
 
 use fusestep::conformance::{Case, Place, rule_cases, step_cases};
 use fusestep::minimize::{Stop, WgslObjective, check_gradient_async};
-use fusestep::{Adam, AnyRule, Launch, Minimize, Params};
+use fusestep::{Adam, AnyRule, Launch, Minimize};
 use wasm_bindgen::prelude::*;
 
 use crate::Device;
 
 const BOWL: &str = "fn objective(i: u32) -> Term { return Term(x[i] * x[i], 2.0 * x[i]); }";
+
+/// A software adapter would otherwise never run the kernels in this shape.
+fn launched_as_on_hardware(mut case: Case<AnyRule>) -> Case<AnyRule> {
+    case.name += ", launched as on hardware";
+    case.config = case.config.launch(Launch { workgroup_size: 256, units: 1 });
+    case
+}
 
 #[wasm_bindgen]
 pub struct Conformance(Vec<Case<AnyRule>>);
@@ -16,11 +23,10 @@ pub struct Conformance(Vec<Case<AnyRule>>);
 impl Conformance {
     /// Every rule in every format, and whole steps with groups and guards.
     pub fn all() -> Conformance {
-        // A software adapter would never compile this shape of its own accord.
-        let mut hardware =
-            Case::new("a hardware GPU's launch shape", AnyRule::from(Adam::default()), Params::vector(9001));
-        hardware.config = hardware.config.launch(Launch { workgroup_size: 256, units: 1 });
-        Self(rule_cases().into_iter().chain(step_cases()).chain([hardware]).collect())
+        let rules = rule_cases();
+        let adam = rules.iter().filter(|case| case.name.starts_with("AdamW,"));
+        let hardware: Vec<_> = adam.cloned().map(launched_as_on_hardware).collect();
+        Self([rules, step_cases(), hardware].concat())
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -25,7 +25,7 @@ FLAGS = [
 ]
 
 # Only ends a run that hangs. It is far above what anything needs.
-PATIENCE_SECONDS = 900
+PATIENCE_SECONDS = 600
 
 # A proxy from the environment could not reach this machine's loopback.
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -57,7 +57,9 @@ def running(command: Sequence[str], announcement: str) -> Iterator[str]:
 
 def call(method: str, url: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
+    request = urllib.request.Request(
+        url, data, {"Content-Type": "application/json"}, method=method
+    )
     try:
         with HTTP.open(request, timeout=PATIENCE_SECONDS) as response:
             return json.load(response)["value"]
@@ -73,7 +75,11 @@ class Browser:
         call("POST", f"{self.session}/url", {"url": url})
 
     def element(self, selector: str) -> str:
-        found = call("POST", f"{self.session}/element", {"using": "css selector", "value": selector})
+        found = call(
+            "POST",
+            f"{self.session}/element",
+            {"using": "css selector", "value": selector},
+        )
         return f"{self.session}/element/{next(iter(found.values()))}"
 
     def click(self, selector: str) -> None:
@@ -87,7 +93,11 @@ class Browser:
         return str(call("GET", f"{self.element(selector)}/text"))
 
     def evaluate(self, expression: str) -> Any:
-        return call("POST", f"{self.session}/execute/sync", {"script": f"return {expression}", "args": []})
+        return call(
+            "POST",
+            f"{self.session}/execute/sync",
+            {"script": f"return {expression}", "args": []},
+        )
 
     def screenshot(self) -> bytes:
         return base64.b64decode(call("GET", f"{self.session}/screenshot"))
@@ -95,7 +105,11 @@ class Browser:
     def complaints(self) -> list[str]:
         """The console's warnings and errors since the last call. WebGPU's are among them."""
         entries = call("POST", f"{self.session}/se/log", {"type": "browser"})
-        return [entry["message"] for entry in entries if entry["level"] in ("WARNING", "SEVERE")]
+        return [
+            entry["message"]
+            for entry in entries
+            if entry["level"] in ("WARNING", "SEVERE")
+        ]
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
@@ -111,12 +125,19 @@ def chromium(*flags: str) -> Iterator[Browser]:
     # Chromium refuses to start as root with its sandbox on.
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     capabilities = {
-        "goog:chromeOptions": {"binary": find("chromium"), "args": [*FLAGS, *as_root, *flags]},
+        "goog:chromeOptions": {
+            "binary": find("chromium"),
+            "args": [*FLAGS, *as_root, *flags],
+        },
         "goog:loggingPrefs": {"browser": "ALL"},
     }
-    with running([find("chromedriver"), "--port=0"], r"successfully on port (\d+)") as port:
+    with running(
+        [find("chromedriver"), "--port=0"], r"successfully on port (\d+)"
+    ) as port:
         sessions = f"http://127.0.0.1:{port}/session"
-        created = call("POST", sessions, {"capabilities": {"alwaysMatch": capabilities}})
+        created = call(
+            "POST", sessions, {"capabilities": {"alwaysMatch": capabilities}}
+        )
         session = f"{sessions}/{created['sessionId']}"
         try:
             yield Browser(session)

@@ -19,6 +19,15 @@ FORMATS = 8
 # WebDriver's codes for two keys.
 HOME, END = "\ue011", "\ue010"
 
+CHOOSE_ALL = "document.querySelectorAll('#methods input:not(:checked)').forEach((box) => box.click())"
+LOSSES = """[...document.querySelectorAll("#racers tr:not([hidden])")]
+    .map((row) => [row.dataset.method, row.querySelector(".loss").textContent])"""
+# From inside the page, so that a slow machine cannot pause too late.
+PAUSE_AFTER_ONE_FRAME = """new MutationObserver((_, observer) => {
+    observer.disconnect();
+    document.getElementById("pause").click();
+}).observe(document.getElementById("step"), { childList: true })"""
+
 url = ""
 
 
@@ -31,7 +40,10 @@ class WithoutWebGpu(unittest.TestCase):
     def test_the_page_says_so(self) -> None:
         browser = self.enterContext(chromium("--disable-gpu"))
         browser.visit(url)
-        wait_until(lambda: browser.text("#problem") or browser.text("#adapter"), "the page to start")
+        wait_until(
+            lambda: browser.text("#problem") or browser.text("#adapter"),
+            "the page to start",
+        )
         self.assertIn("no WebGPU", browser.text("#problem"))
         self.assertEqual(browser.text("main"), "")
 
@@ -66,8 +78,7 @@ class WithWebGpu(unittest.TestCase):
         self.browser.click("#pause")
         self.wait_for_text("#step", str(LAST_STEP))
         self.pause()
-        rows = (row.split() for row in self.browser.text("#racers").splitlines())
-        return {row[0]: row[-1] for row in rows}
+        return dict(self.browser.evaluate(LOSSES))
 
     def picture(self) -> str:
         return str(self.browser.evaluate("document.getElementById('plot').toDataURL()"))
@@ -76,16 +87,21 @@ class WithWebGpu(unittest.TestCase):
         """Gives the state that a check ends in, and its text."""
         state = f"document.getElementById('{button}-result').dataset.state"
         self.browser.click(f"#{button}")
-        wait_until(lambda: self.browser.evaluate(state) in ("passed", "failed"), f"#{button} to end")
+        wait_until(
+            lambda: self.browser.evaluate(state) in ("passed", "failed"),
+            f"#{button} to end",
+        )
         return self.browser.evaluate(state), self.browser.text(f"#{button}-result")
 
     def methods(self) -> list[str]:
         labels = "[...document.querySelectorAll('#methods label')]"
-        return list(self.browser.evaluate(f"{labels}.map((label) => label.textContent)"))
+        return list(
+            self.browser.evaluate(f"{labels}.map((label) => label.textContent)")
+        )
 
     def test_race_takes_every_method_downhill(self) -> None:
         self.pause()
-        self.browser.evaluate("document.querySelectorAll('#methods :not(:checked)').forEach((e) => e.type && e.click())")
+        self.browser.evaluate(CHOOSE_ALL)
         self.wait_for_text("#step", "0")
         at_the_start = self.picture()
         losses = self.finish()
@@ -108,10 +124,10 @@ class WithWebGpu(unittest.TestCase):
         self.pause()
         self.browser.click("#restart")
         self.wait_for_text("#step", "0")
-        # Two clicks that are a frame apart at most, so the race is saved after its first steps.
+        self.browser.evaluate(PAUSE_AFTER_ONE_FRAME)
         self.browser.click("#pause")
         self.wait_for_text("#step", r"[1-9]\d*")
-        self.pause()
+        self.wait_for_text("#pause", "Resume")
         saved_at = self.browser.text("#step")
         self.assertLess(int(saved_at), LAST_STEP)
         self.browser.click("#save")
@@ -131,7 +147,7 @@ class WithWebGpu(unittest.TestCase):
         self.assertEqual(state, "passed", text)
         self.assertIn("AdamW on 1,048,576 parameters matches", text)
         self.assertRegex(text, r"A step takes \d+\.\d+ ms")
-        self.assertIn("This adapter is software", text)
+        self.assertIn("on a software adapter", text)
 
     def test_conformance_holds_for_every_rule_and_format(self) -> None:
         self.pause()
@@ -141,4 +157,7 @@ class WithWebGpu(unittest.TestCase):
 
     def test_filter_that_matches_nothing_is_no_pass(self) -> None:
         self.browser.press("#conformance-filter", "<b>none</b>")
-        self.assertEqual(self.press_check("conformance"), ("failed", 'No case has "<b>none</b>" in its name.'))
+        self.assertEqual(
+            self.press_check("conformance"),
+            ("failed", 'No case has "<b>none</b>" in its name.'),
+        )
