@@ -17,7 +17,7 @@ class Track {
   #orders = new Set();
   #plot = new Plot(byId("plot"), (point) => this.#orders.add(() => this.#restart(point)));
   #roster;
-  #start = { x: -1.9, y: 2.2 };
+  #start = { x: -0.3, y: 2.6 };
   #paused = false;
   #race;
   #racers = [];

@@ -13,7 +13,7 @@ SERVE = ["cargo", "run", "--locked", "--manifest-path", str(MANIFEST), "--", "0"
 WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 
 LAST_STEP = 400
-START_LOSS = 0.1 * (-1.9 - 1) ** 2 + (2.2 - 1.9**2) ** 2
+START_LOSS = 0.1 * (-0.3 - 1) ** 2 + (2.6 - 0.3**2) ** 2
 # f32, bf16 and f16 weights with full, compact and minimal state; for f32, minimal is compact.
 FORMATS = 8
 # WebDriver's codes for two keys.
