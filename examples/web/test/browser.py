@@ -57,9 +57,7 @@ def running(command: Sequence[str], announcement: str) -> Iterator[str]:
 
 def call(method: str, url: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(
-        url, data, {"Content-Type": "application/json"}, method=method
-    )
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
     try:
         with HTTP.open(request, timeout=PATIENCE_SECONDS) as response:
             return json.load(response)["value"]
@@ -105,11 +103,7 @@ class Browser:
     def complaints(self) -> list[str]:
         """The console's warnings and errors since the last call. WebGPU's are among them."""
         entries = call("POST", f"{self.session}/se/log", {"type": "browser"})
-        return [
-            entry["message"]
-            for entry in entries
-            if entry["level"] in ("WARNING", "SEVERE")
-        ]
+        return [entry["message"] for entry in entries if entry["level"] in ("WARNING", "SEVERE")]
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
@@ -131,13 +125,9 @@ def chromium(*flags: str) -> Iterator[Browser]:
         },
         "goog:loggingPrefs": {"browser": "ALL"},
     }
-    with running(
-        [find("chromedriver"), "--port=0"], r"successfully on port (\d+)"
-    ) as port:
+    with running([find("chromedriver"), "--port=0"], r"successfully on port (\d+)") as port:
         sessions = f"http://127.0.0.1:{port}/session"
-        created = call(
-            "POST", sessions, {"capabilities": {"alwaysMatch": capabilities}}
-        )
+        created = call("POST", sessions, {"capabilities": {"alwaysMatch": capabilities}})
         session = f"{sessions}/{created['sessionId']}"
         try:
             yield Browser(session)

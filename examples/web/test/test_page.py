@@ -95,9 +95,7 @@ class WithWebGpu(unittest.TestCase):
 
     def methods(self) -> list[str]:
         labels = "[...document.querySelectorAll('#methods label')]"
-        return list(
-            self.browser.evaluate(f"{labels}.map((label) => label.textContent)")
-        )
+        return list(self.browser.evaluate(f"{labels}.map((label) => label.textContent)"))
 
     def test_race_takes_every_method_downhill(self) -> None:
         self.pause()
