@@ -89,7 +89,7 @@ fn main() -> anyhow::Result<()> {
             "const WIDTH = {width}u; const HEIGHT = {height}u; const STRENGTH = {:?}; const SMOOTHING = {SMOOTHING};",
             args.strength
         );
-        let data: Vec<_> = data.pieces().take(1).map(|piece| piece.buffer.slice(..)).collect();
+        let data = [data.slice()?];
         let objective = WgslObjective::new(&gpu, &(constants + include_str!("denoise.wgsl")), &data)?;
         finish("GPU", race::timed("GPU", rule, args.steps, |run| run.run(&gpu, &vector, &objective))?);
         vector.download(0, &mut x)?;

@@ -49,7 +49,7 @@ fn main() -> anyhow::Result<()> {
     let mut on_gpu = None;
     if let Some(gpu) = args.device.gpu()? {
         let rows = gpu.vector(train.as_flattened())?;
-        let data: Vec<_> = rows.pieces().map(|piece| piece.buffer.slice(..)).collect();
+        let data = [rows.slice()?];
         let objective = WgslObjective::new(&gpu, include_str!("logistic.wgsl"), &data)?;
         check_gradient(&gpu, &gpu.vector(&[0.0f32; LEN])?, &objective)?;
         on_gpu = Some((gpu, objective));

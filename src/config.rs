@@ -54,7 +54,7 @@ pub struct Launch {
 #[non_exhaustive]
 pub struct Footprint {
     /// What the optimizer allocates: state, the weights' extra bits and the moving average.
-    /// A GPU pads each tensor to a multiple of at most 256 elements.
+    /// A GPU adds padding: up to 2 MiB, or 255 elements a tensor.
     pub state: u64,
     /// The weights and gradients, which the caller holds.
     pub tensors: u64,

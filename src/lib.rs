@@ -11,7 +11,7 @@
 //! use fusestep::{AdamW, Dtype, Optimizer, Params};
 //! # let gpu = fusestep::Gpu::new()?;
 //! # let (device, queue) = (gpu.device(), gpu.queue());
-//! # let buffer = || gpu.zeros(1000, Dtype::F32).map(|v| v.pieces().next().unwrap().buffer.clone());
+//! # let buffer = || gpu.zeros(1000, Dtype::F32).map(|v| v.slice().unwrap().buffer().clone());
 //! # let (weights, grads) = (buffer()?, buffer()?);
 //!
 //! let mut params = Params::new();
@@ -90,3 +90,16 @@ pub use report::Report;
 pub use rules::{AnyRule, Rule, builtin::*};
 pub use state::State;
 pub use wgpu;
+
+/// Runs the manual's examples as doctests.
+#[cfg(doctest)]
+#[doc = concat!(
+    include_str!("../README.md"),
+    include_str!("../docs/checkpoints.md"),
+    include_str!("../docs/embedding.md"),
+    include_str!("../docs/formats.md"),
+    include_str!("../docs/methods.md"),
+    include_str!("../docs/minimize.md"),
+    include_str!("../docs/training.md"),
+)]
+struct Manual;

@@ -1,7 +1,7 @@
 //! Where state lies in GPU memory.
 //!
 //! All of a class's planes share one binding, since a device may have only eight. They are
-//! interleaved in tiles of 32 units, so that each load of 32 neighbouring invocations is contiguous.
+//! interleaved in tiles, so that each load of neighbouring invocations is contiguous.
 
 use std::ops::Range;
 
@@ -9,11 +9,19 @@ use wgpu::{Buffer, BufferSlice};
 
 use super::device::Resources;
 use crate::formats::Layout;
+use crate::plan::Plan;
 use crate::{Dtype, Result};
 
-pub(super) const TILE_UNITS: usize = 32;
+/// The units in a tile. A large tile's rows fill whole pages, which a CPU's prefetcher needs: a
+/// software driver steps 1.5 times as fast on them. A small one pads each tensor less.
+const LARGE_TILE: usize = 256;
+const SMALL_TILE: usize = 32;
+
+/// The most bytes of padding for which large tiles are used.
+const PADDING_BYTES: u64 = 2 << 20;
 
 /// Each invocation's share of a row: some of one plane's bytes for its unit.
+#[derive(Clone)]
 pub(super) struct Row {
     plane: usize,
     /// Where these bytes start among the `stride` that the plane has for a unit.
@@ -22,20 +30,30 @@ pub(super) struct Row {
     pub bytes: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Tiling {
     /// The elements in a unit: as many as make 16 bytes of the narrower tensor.
     pub unit: usize,
+    /// The units in a tile.
+    pub units: usize,
     pub rows: Vec<Row>,
 }
 
 impl Tiling {
-    pub fn new(layout: &Layout) -> Self {
+    /// The tiling of one of `plan`'s classes, for bindings of `window` bytes.
+    pub fn new(plan: &Plan, class: usize, window: u64) -> Self {
+        let layout = &plan.classes[class].layout;
         let unit = 16 / layout.weights.size().min(layout.gradient.size());
         let rows = layout.planes.iter().enumerate().flat_map(|(plane, kind)| {
             let stride = kind.size() * unit;
             (0..stride).step_by(16).map(move |offset| Row { plane, offset, stride, bytes: stride.min(16) })
         });
-        Self { unit, rows: rows.collect() }
+        let (large, bytes) =
+            ((unit * LARGE_TILE) as u64, layout.bytes() as u64 + if plan.averaged { 4 } else { 0 });
+        let members = plan.params.list.iter().zip(&plan.class_of).filter(|(_, own)| **own == class);
+        let padding: u64 = members.map(|(param, _)| param.len.next_multiple_of(large) - param.len).sum();
+        let fits = padding * bytes <= PADDING_BYTES && large <= capacity(layout, window);
+        Self { unit, units: if fits { LARGE_TILE } else { SMALL_TILE }, rows: rows.collect() }
     }
 
     /// The words of state in a unit.
@@ -45,7 +63,7 @@ impl Tiling {
 
     /// The elements in a tile.
     pub fn tile(&self) -> u64 {
-        (self.unit * TILE_UNITS) as u64
+        (self.unit * self.units) as u64
     }
 
     /// Calls `copy` with each run of bytes in so many tiles: its place in them, its plane, and its
@@ -55,12 +73,12 @@ impl Tiling {
         for tile in 0..tiles {
             for row in &self.rows {
                 let (runs, len) = if row.bytes == row.stride {
-                    (1, row.bytes * TILE_UNITS)
+                    (1, row.bytes * self.units)
                 } else {
-                    (TILE_UNITS, row.bytes)
+                    (self.units, row.bytes)
                 };
                 for run in 0..runs {
-                    let planar = (tile * TILE_UNITS + run) * row.stride + row.offset;
+                    let planar = (tile * self.units + run) * row.stride + row.offset;
                     copy(tiled..tiled + len, row.plane, planar..planar + len);
                     tiled += len;
                 }
@@ -69,12 +87,16 @@ impl Tiling {
     }
 }
 
+/// The most elements in a chunk. It is a power of two, as a vector's pieces are, so that the cuts
+/// in a long tensor coincide.
+fn capacity(layout: &Layout, window: u64) -> u64 {
+    1 << (window / layout.bytes().max(Dtype::F32.size()) as u64).ilog2()
+}
+
 /// One class's state, in chunks that each fit one binding.
 pub(super) struct Arena {
     pub tiling: Tiling,
     bytes: u64,
-    /// The most elements in a chunk. It is a power of two, as a vector's pieces are, so that the
-    /// cuts in a long tensor coincide.
     capacity: u64,
     lens: Vec<u64>,
     pub chunks: Vec<Chunk>,
@@ -99,10 +121,15 @@ pub(super) struct Run {
 }
 
 impl Arena {
-    pub fn new(layout: &Layout, window: u64) -> Self {
-        let bytes = layout.bytes() as u64;
-        let capacity = 1 << (window / bytes.max(Dtype::F32.size() as u64)).ilog2();
-        Self { tiling: Tiling::new(layout), bytes, capacity, lens: Vec::new(), chunks: Vec::new() }
+    pub fn new(plan: &Plan, class: usize, window: u64) -> Self {
+        let (layout, tiling) = (&plan.classes[class].layout, Tiling::new(plan, class, window));
+        Self {
+            tiling,
+            bytes: layout.bytes() as u64,
+            capacity: capacity(layout, window),
+            lens: Vec::new(),
+            chunks: Vec::new(),
+        }
     }
 
     /// Reserves room for a tensor. Only one that is longer than a chunk is split.

@@ -7,6 +7,7 @@ use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferUsages, ComputePipeline};
 use super::arena::{Arena, Placement};
 use super::device::{Access, Cached, Resources};
 use super::kernels::{Kernels, SPARE_BYTES};
+use super::source::Subject;
 use super::{layouts, source};
 use crate::formats::noise::seed_key;
 use crate::guard::Scaler;
@@ -58,7 +59,7 @@ impl Engine {
         }
 
         let mut arenas: Vec<_> =
-            plan.classes.iter().map(|class| Arena::new(&class.layout, resources.window)).collect();
+            (0..plan.classes.len()).map(|class| Arena::new(&plan, class, resources.window)).collect();
         let mut members = vec![(0, Vec::new()); arenas.len()];
         let mut tensors = Vec::new();
         for (index, param) in plan.params.list.iter().enumerate() {
@@ -84,7 +85,9 @@ impl Engine {
             let structure = &class.structure;
             let module =
                 resources.checked_module(structure.name, structure.wgsl, &source::prepare(structure)).await?;
-            let kernels = Kernels::new(&resources, class, plan.averaged, config.launch).await?;
+            let subject =
+                Subject { class: class.clone(), tiling: arena.tiling.clone(), averaged: plan.averaged };
+            let kernels = Kernels::new(&resources, subject, config.launch).await?;
             let prepare = resources.caught(|| {
                 Ok(resources.pipeline(&module, "main", &[&prepare_layout, &single_layout, &single_layout]))
             })?;

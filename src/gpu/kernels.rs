@@ -5,9 +5,9 @@ use wgpu::{BindGroupLayout, ComputePipeline};
 
 use super::device::{Access, Resources};
 use super::source::{
-    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, Pass, STATE_BINDING, Variant, Windows,
+    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, Pass, STATE_BINDING, Subject, Variant,
+    Windows,
 };
-use crate::plan::Class;
 use crate::{Error, Launch, Result};
 
 /// The most windows in a dispatch. A software driver runs the code for all of them, taken or not.
@@ -16,8 +16,7 @@ const SOFTWARE_WINDOWS: u32 = 8;
 
 /// One class's kernels over its elements, each compiled when a step first needs it.
 pub(super) struct Kernels {
-    class: Class,
-    averaged: bool,
+    subject: Subject,
     step: Launch,
     norm: Launch,
     layouts: Mutex<HashMap<(Pass, u32), BindGroupLayout>>,
@@ -26,12 +25,7 @@ pub(super) struct Kernels {
 
 impl Kernels {
     /// Checks `launch`, and that the rule's `update` compiles.
-    pub async fn new(
-        resources: &Resources,
-        class: &Class,
-        averaged: bool,
-        launch: Option<Launch>,
-    ) -> Result<Self> {
+    pub async fn new(resources: &Resources, subject: Subject, launch: Option<Launch>) -> Result<Self> {
         let step = launch.unwrap_or(resources.launch(HARDWARE_STEP));
         if resources.workgroup_size(step.workgroup_size.max(1)) != step.workgroup_size
             || !(1..=256).contains(&step.units)
@@ -42,16 +36,15 @@ impl Kernels {
             )));
         }
         let usual = source::kernel(
-            class,
-            averaged,
+            &subject,
             Variant { pass: Pass::Step, wide: true, guarded: false, windows: Windows::Apart },
             step,
             false,
         );
-        resources.checked_module(class.structure.name, class.structure.wgsl, &usual).await?;
+        let structure = &subject.class.structure;
+        resources.checked_module(structure.name, structure.wgsl, &usual).await?;
         Ok(Self {
-            class: class.clone(),
-            averaged,
+            subject,
             step,
             norm: resources.launch(HARDWARE_NORM),
             layouts: Mutex::default(),
@@ -69,8 +62,9 @@ impl Kernels {
             return vec![(0, Access::Read), (2, Access::Write)];
         }
         let mut bindings = vec![(0, Access::Read), (1, Access::Write), (2, Access::Read)];
-        bindings.extend((!self.class.layout.planes.is_empty()).then_some((STATE_BINDING, Access::Write)));
-        bindings.extend(self.averaged.then_some((AVERAGE_BINDING, Access::Write)));
+        bindings
+            .extend((!self.subject.class.layout.planes.is_empty()).then_some((STATE_BINDING, Access::Write)));
+        bindings.extend(self.subject.averaged.then_some((AVERAGE_BINDING, Access::Write)));
         bindings
     }
 
@@ -99,9 +93,13 @@ impl Kernels {
             // SwiftShader, the software driver of browsers, takes minutes or more to compile eight
             // written-out elements inside the loop over units.
             let looped = cfg!(target_family = "wasm") && resources.software && launch.units > 1;
-            let text = source::kernel(&self.class, self.averaged, variant, launch, looped);
+            let text = source::kernel(&self.subject, variant, launch, looped);
             let layout = self.layout(resources, variant.pass, variant.windows);
-            Ok(resources.pipeline(&resources.module(self.class.structure.name, &text), "main", &[&layout]))
+            Ok(resources.pipeline(
+                &resources.module(self.subject.class.structure.name, &text),
+                "main",
+                &[&layout],
+            ))
         })?;
         pipelines.insert(variant, pipeline.clone());
         Ok(pipeline)

@@ -148,7 +148,9 @@ impl Place for GpuPlace<'_> {
     fn write_report(&mut self, report: Report) -> Task<'_, ()> {
         Box::pin(async move {
             let header = self.engine.ledger.slice(..Engine::counters_offset(0));
-            self.transfer.write([header], bytemuck::bytes_of(&layouts::Ledger::from(report))).await
+            self.transfer.write([header], bytemuck::bytes_of(&layouts::Ledger::from(report))).await?;
+            // A load ends here.
+            self.transfer.finish().await
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::arena::{Row, TILE_UNITS, Tiling};
+use super::arena::{Row, Tiling};
 use crate::formats::{Layout, Plane};
 use crate::plan::{Class, Plan};
 use crate::rules::{Field, MAX_STATE, Structure};
@@ -58,6 +58,13 @@ pub(super) struct Variant {
     pub windows: Windows,
 }
 
+/// What all variants of one class's kernels work on.
+pub(super) struct Subject {
+    pub class: Class,
+    pub tiling: Tiling,
+    pub averaged: bool,
+}
+
 /// The launch shapes for a hardware GPU. An invocation with one unit already has 32 bytes or more
 /// in flight, several times what it takes to fill the memory bus at full occupancy. The norm takes
 /// more, to spread the cost of its reduction.
@@ -79,7 +86,12 @@ pub struct Shader {
 pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shader>> {
     let plan = Plan::new(config, params)?;
     let mut all = vec![Shader { name: "guard".into(), source: guard(HARDWARE_NORM.workgroup_size) }];
-    for class in &plan.classes {
+    for (index, class) in plan.classes.iter().enumerate() {
+        let subject = Subject {
+            class: class.clone(),
+            tiling: Tiling::new(&plan, index, 1 << 30),
+            averaged: plan.averaged,
+        };
         let prefix = format!("{}/{}/{}", class.structure.name, class.layout.weights, class.layout.gradient);
         all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(&class.structure) });
         let kinds = [
@@ -94,8 +106,7 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             let launch =
                 if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
             for (wide, width) in [(true, "wide"), (false, "narrow")] {
-                let source =
-                    kernel(class, plan.averaged, Variant { pass, wide, guarded, windows }, launch, false);
+                let source = kernel(&subject, Variant { pass, wide, guarded, windows }, launch, false);
                 all.push(Shader { name: format!("{prefix}/{kind}/{width}/{}", windows.count()), source });
             }
         }
@@ -117,14 +128,8 @@ pub(super) fn prepare(structure: &Structure) -> String {
 }
 
 /// With `looped`, a step loops over the elements of a unit, which are otherwise written out.
-pub(super) fn kernel(
-    class: &Class,
-    averaged: bool,
-    variant: Variant,
-    launch: Launch,
-    looped: bool,
-) -> String {
-    let tiling = Tiling::new(&class.layout);
+pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, looped: bool) -> String {
+    let Subject { class, tiling, averaged } = subject;
     let mut text = match variant.pass {
         Pass::Step => rule(&class.structure) + files!("formats/codec", "element", "step"),
         Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
@@ -137,8 +142,8 @@ pub(super) fn kernel(
     windows(&mut text, variant.windows);
     if variant.pass == Pass::Step {
         emit!(text, "const GUARDED = {};\nconst LOOPED = {looped};", variant.guarded);
-        formats(&mut text, class, &tiling);
-        state(&mut text, &tiling, averaged);
+        formats(&mut text, class, tiling);
+        state(&mut text, tiling, *averaged);
     }
     text
 }
@@ -265,10 +270,10 @@ fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
 
 /// Declares the tiles and the moving average, and moves a unit of them to and from `words`.
 fn state(text: &mut String, tiling: &Tiling, averaged: bool) {
-    let (mut members, mut places) = (String::new(), Vec::new());
+    let (mut members, mut places, units) = (String::new(), Vec::new(), tiling.units);
     for (index, Row { bytes, .. }) in tiling.rows.iter().enumerate() {
-        emit!(members, "    row{index}: array<vec{}u, {TILE_UNITS}>,", bytes / 4);
-        places.push((format!("tiles[unit / {TILE_UNITS}u].row{index}[unit % {TILE_UNITS}u]"), bytes / 4));
+        emit!(members, "    row{index}: array<vec{}u, {units}>,", bytes / 4);
+        places.push((format!("tiles[unit / {units}u].row{index}[unit % {units}u]"), bytes / 4));
     }
     if !places.is_empty() {
         emit!(

@@ -99,12 +99,12 @@ impl Gpu {
     }
 
     /// Makes an optimizer for one vector of weights and its gradient.
-    pub async fn optimizer_async<'a, R: Rule>(
+    pub async fn optimizer_async<R: Rule>(
         &self,
         config: impl Into<Config<R>>,
-        weights: &'a Vector,
+        weights: &Vector,
         gradient: &Vector,
-    ) -> Result<VectorOptimizer<'a, R>> {
+    ) -> Result<VectorOptimizer<R>> {
         let mut params = Params::new();
         let id = params.add_mixed("x", weights.len(), weights.dtype(), gradient.dtype());
         let optimizer = Optimizer::new_async(self.device(), config, &params).await?;
@@ -114,7 +114,7 @@ impl Gpu {
             optimizer,
             binding,
             id,
-            weights,
+            weights: weights.clone(),
             submitted: Default::default(),
         })
     }
@@ -132,12 +132,12 @@ impl Gpu {
 
     /// Blocking form of [`optimizer_async`](Self::optimizer_async).
     #[cfg(not(target_family = "wasm"))]
-    pub fn optimizer<'a, R: Rule>(
+    pub fn optimizer<R: Rule>(
         &self,
         config: impl Into<Config<R>>,
-        weights: &'a Vector,
+        weights: &Vector,
         gradient: &Vector,
-    ) -> Result<VectorOptimizer<'a, R>> {
+    ) -> Result<VectorOptimizer<R>> {
         pollster::block_on(self.optimizer_async(config, weights, gradient))
     }
 
@@ -183,16 +183,16 @@ impl Gpu {
 const QUEUED_STEPS: usize = 64;
 
 /// An optimizer for one [`Vector`], named `x`, that submits its own steps; from [`Gpu::optimizer`].
-pub struct VectorOptimizer<'a, R> {
+pub struct VectorOptimizer<R> {
     gpu: Gpu,
     optimizer: Optimizer<R>,
     binding: Binding,
     id: ParamId,
-    weights: &'a Vector,
+    weights: Vector,
     submitted: std::collections::VecDeque<wgpu::SubmissionIndex>,
 }
 
-impl<R: Rule> VectorOptimizer<'_, R> {
+impl<R: Rule> VectorOptimizer<R> {
     /// Submits one step with the gradient as it then stands. It waits only if the GPU has fallen
     /// 64 steps behind.
     pub fn step(&mut self) -> Result<()> {
@@ -225,6 +225,6 @@ impl<R: Rule> VectorOptimizer<'_, R> {
     /// Access to the state and the weights, to read, write or put in a
     /// [`Checkpoint`](crate::Checkpoint).
     pub fn state(&mut self) -> Result<State<'_>> {
-        self.optimizer.state_with_weights(self.gpu.queue(), [(self.id, self.weights)])
+        self.optimizer.state_with_weights(self.gpu.queue(), [(self.id, &self.weights)])
     }
 }

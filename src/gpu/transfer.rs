@@ -19,11 +19,13 @@ pub(crate) struct Transfer<'a> {
     /// Idle staging buffers: unmapped ones to read through, and mapped ones to write through.
     readers: Vec<Buffer>,
     writers: Vec<Buffer>,
+    /// Writes that have been submitted.
+    writing: VecDeque<Mapping>,
 }
 
 impl<'a> Transfer<'a> {
     pub fn new(resources: &'a Resources, queue: &'a wgpu::Queue) -> Self {
-        Self { resources, queue, readers: Vec::new(), writers: Vec::new() }
+        Self { resources, queue, readers: Vec::new(), writers: Vec::new(), writing: VecDeque::new() }
     }
 
     /// Fills `out` with the bytes of `slices`, joined, after the first `skip`.
@@ -57,15 +59,15 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Writes `data` over `slices`, which are as long.
+    /// Writes `data` over `slices`, which are as long. The last copies may still be running
+    /// afterwards, but whatever is submitted later sees them.
     pub async fn write<'s>(
         &mut self,
         slices: impl IntoIterator<Item = BufferSlice<'s>>,
         mut data: &[u8],
     ) -> Result<()> {
-        let mut flying = VecDeque::new();
         for piece in self.pieces(slices) {
-            self.reclaim(&mut flying, IN_FLIGHT - 1).await?;
+            self.reclaim(IN_FLIGHT - 1).await?;
             let staging = self.staging(MapMode::Write, piece.size())?;
             let front = data.split_off(..piece.size() as usize).expect("as many bytes as the slices hold");
             staging.get_mapped_range_mut(..piece.size()).map_err(lost)?.copy_from_slice(front);
@@ -73,9 +75,15 @@ impl<'a> Transfer<'a> {
             let copy = |encoder: &mut CommandEncoder| {
                 encoder.copy_buffer_to_buffer(&staging, 0, piece.buffer(), piece.offset(), piece.size())
             };
-            flying.push_back(self.submit(&staging, MapMode::Write, copy)?);
+            let mapping = self.submit(&staging, MapMode::Write, copy)?;
+            self.writing.push_back(mapping);
         }
-        self.reclaim(&mut flying, 0).await
+        Ok(())
+    }
+
+    /// Waits for every write, and so learns of a lost device.
+    pub async fn finish(&mut self) -> Result<()> {
+        self.reclaim(0).await
     }
 
     /// Fills `out` from byte `start` of a tensor on.
@@ -145,9 +153,9 @@ impl<'a> Transfer<'a> {
     }
 
     /// Waits until at most `keep` writes are in flight.
-    async fn reclaim(&mut self, flying: &mut VecDeque<Mapping>, keep: usize) -> Result<()> {
-        while flying.len() > keep
-            && let Some(mut mapping) = flying.pop_front()
+    async fn reclaim(&mut self, keep: usize) -> Result<()> {
+        while self.writing.len() > keep
+            && let Some(mut mapping) = self.writing.pop_front()
         {
             mapping.wait().await?;
             self.writers.push(mapping.buffer);

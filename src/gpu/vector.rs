@@ -8,7 +8,9 @@ use crate::{Dtype, Element, Error, MAX_ELEMENTS, Result};
 const PATTERN_BYTES: u64 = 4 << 20;
 
 /// A vector of any length on a [`Gpu`], split over as many buffers as it takes.
-#[derive(Debug)]
+///
+/// Like a `wgpu::Buffer` it is a handle: clones share the same memory.
+#[derive(Clone, Debug)]
 pub struct Vector {
     gpu: Gpu,
     dtype: Dtype,
@@ -82,10 +84,23 @@ impl Vector {
         })
     }
 
+    /// The whole vector as one slice, if it has exactly one piece.
+    pub fn slice(&self) -> Result<wgpu::BufferSlice<'_>> {
+        match &self.buffers[..] {
+            [buffer] => Ok(buffer.slice(..)),
+            _ => Err(Error::Setting(format!(
+                "one binding holds from 1 to {} elements on this device, not {}; use `pieces`",
+                self.piece_len, self.len
+            ))),
+        }
+    }
+
     /// Overwrites the elements from `start` on with `values`, through 4 MiB of staging memory.
     pub async fn upload_async<T: Element>(&self, start: u64, values: &[T]) -> Result<()> {
         let start = self.byte_of::<T>(start, values.len())?;
-        self.transfer().write_tensor(self.into(), start, bytemuck::cast_slice(values)).await
+        let mut transfer = self.transfer();
+        transfer.write_tensor(self.into(), start, bytemuck::cast_slice(values)).await?;
+        transfer.finish().await
     }
 
     /// Fills `values` with the elements from `start` on, through 4 MiB of staging memory.

@@ -39,10 +39,12 @@ impl<'a, R: Rule> GpuProblem<'a, R> {
         let id = params.add("x", buffers.x.len(), buffers.x.dtype());
         let optimizer = Optimizer::new_async(gpu.device(), config, &params).await?;
         let losses = allocate(gpu, 4 * u64::from(check_every)).await?;
+        // A software driver pays for every lane at each barrier, however few terms there are.
+        let lanes = (objective.loss_terms(buffers.x.len()) / 16).clamp(1, 256);
         let history = resources.caught(|| {
             let source = format!(
                 "const WORKGROUP = {}u;\n{}",
-                resources.workgroup_size(256),
+                resources.workgroup_size(lanes),
                 files!("minimize/sum", "reduce", "minimize/history")
             );
             let layout = resources.layout((0..).zip([Access::Read, Access::Write, Access::Write]));

@@ -154,7 +154,7 @@ pub fn noise(seed: u64, len: usize) -> Vec<f32> {
 
 /// A buffer that can be bound and copied, holding `values`.
 pub fn buffer(gpu: &Gpu, values: &[f32]) -> wgpu::Buffer {
-    gpu.vector(values).unwrap().pieces().next().unwrap().buffer.clone()
+    gpu.vector(values).unwrap().slice().unwrap().buffer().clone()
 }
 
 pub fn contents(gpu: &Gpu, slice: wgpu::BufferSlice<'_>) -> Vec<f32> {

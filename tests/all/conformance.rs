@@ -1,7 +1,7 @@
 //! GPU and CPU against the reference, weights and state.
 
-use fusestep::conformance::{Case, Place, boundary_cases, rule_cases, step_cases};
-use fusestep::{AnyRule, Launch};
+use fusestep::conformance::{Case, Packing, Place, boundary_cases, rule_cases, step_cases};
+use fusestep::{AnyRule, Dtype, Launch, Params};
 
 use crate::common::*;
 
@@ -48,5 +48,17 @@ fn whole_steps_at_a_hardware_launch_shape() {
 fn one_element_past_each_limit() {
     for gpu in [tiny(), gpu()] {
         run(boundary_cases(gpu), Place::Gpu(gpu));
+    }
+}
+
+/// So many short tensors get small tiles, which pad them less.
+#[test]
+fn hundreds_of_short_tensors() {
+    for dtype in [Dtype::F32, Dtype::Bf16] {
+        let mut params = Params::new();
+        (0..400).for_each(|index| _ = params.add(index.to_string(), index * 7 % 300, dtype));
+        let mut case = Case::new("short tensors", AnyRule::from(adam()), params);
+        (case.packing, case.steps) = (Packing::Packed { gap: 0 }, 3);
+        run([case], Place::Gpu(gpu()));
     }
 }

@@ -68,7 +68,7 @@ impl Bowl {
         let run = Minimize::new(rule).steps(STEPS).check_every(STEPS as u32).schedule(lr_factor);
         let Some(gpu) = gpu else { return Ok(run.run_cpu(x, |_, x, gradient| self.evaluate(x, gradient))?) };
         let (vector, curvatures) = (gpu.vector(x)?, gpu.vector(&self.curvatures)?);
-        let data: Vec<_> = curvatures.pieces().map(|piece| piece.buffer.slice(..)).collect();
+        let data = [curvatures.slice()?];
         let outcome = run.run(
             gpu,
             &vector,
