@@ -35,7 +35,7 @@ struct Args {
     /// How much smoothness counts against faithfulness
     #[arg(long, default_value_t = 0.15)]
     strength: f32,
-    #[arg(long, default_value_t = 60)]
+    #[arg(long, default_value_t = 30)]
     steps: u64,
     /// Of the generated picture
     #[arg(long, default_value_t = 3840)]

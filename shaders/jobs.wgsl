@@ -29,17 +29,17 @@ fn unit_len(job: Job, unit: u32) -> u32 {
 fn load_unit(into: u32, dtype: u32, window: u32, at: u32, unit: u32, len: u32) {
     let quads = (UNIT * dtype_bits(dtype)) >> 7u;
     let count = (len * dtype_bits(dtype) + 31u) >> 5u;
-    set_quad(into, load_quad(window, at, unit * quads, min(count, 4u)));
-    if quads == 2u {
-        set_quad(into + 4u, load_quad(window, at, unit * quads + 1u, max(count, 4u) - 4u));
+    set_quad(into, load_quad(window, quad_address(at, unit * quads, count)));
+    if count > 4u {
+        set_quad(into + 4u, load_quad(window, quad_address(at, unit * quads + 1u, count - 4u)));
     }
 }
 
 fn store_unit(source: u32, dtype: u32, window: u32, at: u32, unit: u32, len: u32) {
     let quads = (UNIT * dtype_bits(dtype)) >> 7u;
     let count = (len * dtype_bits(dtype) + 31u) >> 5u;
-    store_quad(window, at, unit * quads, min(count, 4u), quad(source));
-    if quads == 2u {
-        store_quad(window, at, unit * quads + 1u, max(count, 4u) - 4u, quad(source + 4u));
+    store_quad(window, quad_address(at, unit * quads, count), quad(source));
+    if count > 4u {
+        store_quad(window, quad_address(at, unit * quads + 1u, count - 4u), quad(source + 4u));
     }
 }

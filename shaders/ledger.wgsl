@@ -48,7 +48,7 @@ struct Counters {
     saved: vec4f,
     steps: vec2u,
     ratio_scale: f32,
-    padding: u32,
+    started: u32,
 }
 
 struct Ledger {

@@ -68,7 +68,7 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
     let k = prepare(group.hyper, group.lr, t, &saved);
     let scale = ratio_scale(group.ratio_unit, group.squares_decay, t);
     let key = tensor.noise_key + group.seed_key;
-    ledger.tensors[tensor.tensor] = Counters(saved, steps, scale, 0u);
+    ledger.tensors[tensor.tensor] = Counters(saved, steps, scale, 1u);
     records[tensor.record] = Record(
         k,
         vec2f(before.ratio_scale, scale),
@@ -78,7 +78,7 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
         verdict.max_value,
         gradient_limit(verdict),
         group.weight_decay,
-        select(group.average_rate, 1.0, t == 1.0),
+        select(group.average_rate, 1.0, before.started == 0u),
         0u,
         key,
         group.hyper,

@@ -19,6 +19,8 @@ pub(crate) struct Counters {
     pub saved: [f64; 4],
     /// The scale that compact moments were last encoded with.
     pub ratio_scale: f32,
+    /// Whether a step has run, and so started the moving average. `steps` may have been set without one.
+    pub started: bool,
 }
 
 /// The numbers of one tensor's step.
@@ -81,7 +83,11 @@ impl Step {
             stored: std::array::from_fn(|slot| {
                 class.structure.slots.get(slot).is_some_and(|(_, kind)| kind.is_some())
             }),
-            average_rate: if t == 1.0 { 1.0 } else { numbers.average_rate },
+            average_rate: if std::mem::replace(&mut counters.started, true) {
+                numbers.average_rate
+            } else {
+                1.0
+            },
             ratio_scales: [previous_scale, counters.ratio_scale],
         }
     }

@@ -5,10 +5,7 @@ use std::path::Path;
 use plotters::prelude::*;
 
 pub fn losses(path: &Path, title: &str, curves: &[(String, Vec<f64>)]) -> anyhow::Result<()> {
-    let all = || {
-        curves.iter().flat_map(|(_, losses)| losses).copied().filter(|loss| loss.is_finite() && *loss > 0.0)
-    };
-    let (low, high) = (all().fold(f64::MAX, f64::min), all().fold(f64::MIN_POSITIVE, f64::max));
+    let highest = curves.iter().flat_map(|(_, losses)| losses).copied().fold(f64::MIN_POSITIVE, f64::max);
     let steps = curves.iter().map(|(_, losses)| losses.len()).max().unwrap_or(1);
     let area = SVGBackend::new(path, (760, 440)).into_drawing_area();
     area.fill(&WHITE)?;
@@ -16,15 +13,9 @@ pub fn losses(path: &Path, title: &str, curves: &[(String, Vec<f64>)]) -> anyhow
         .caption(title, ("sans-serif", 20))
         .margin(14)
         .x_label_area_size(40)
-        .y_label_area_size(64)
-        .build_cartesian_2d(0..steps, (low.min(high) * 0.9..high * 1.1).log_scale())?;
-    chart
-        .configure_mesh()
-        .light_line_style(TRANSPARENT)
-        .x_desc("step")
-        .y_desc("loss")
-        .y_label_formatter(&|loss| format!("{loss:.0e}"))
-        .draw()?;
+        .y_label_area_size(80)
+        .build_cartesian_2d(0..steps, 0.0..highest * 1.05)?;
+    chart.configure_mesh().light_line_style(TRANSPARENT).x_desc("step").y_desc("loss").draw()?;
     for (index, (name, losses)) in curves.iter().enumerate() {
         let style =
             HSLColor(index as f64 / curves.len() as f64, 0.75, [0.45, 0.3][index % 2]).stroke_width(2);

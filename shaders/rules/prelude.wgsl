@@ -9,7 +9,7 @@ struct Decay {
 
 // β·mean + (1 − β)·value, accurate for β near 0 and near 1.
 fn moving_average(mean: f32, value: f32, beta: Decay) -> f32 {
-    return mean - mean * beta.complement + value * beta.complement;
+    return fma(value, beta.complement, fma(mean, -beta.complement, mean));
 }
 
 // 1 − βᵗ, by a series where 1 − exp would cancel.

@@ -124,12 +124,21 @@ fn check_tensor(
             "has only the shard {held:?} in this file; join the shards with `checkpoint::merge`"
         ));
     }
-    if i64::try_from(saved.steps).is_err() || !(0.0..=1e18).contains(&saved.ratio_scale) {
+    // A scale of 0 goes with moments that have never been written.
+    let least_scale =
+        if layout.moments().is_some() && (saved.started || saved.ratio_scale != 0.0) { 0.25 } else { 0.0 };
+    if i64::try_from(saved.steps).is_err() || !(least_scale..=1e18).contains(&saved.ratio_scale) {
         return Err("has a step count or ratio scale that is out of range".into());
     }
-    let mut counters = Counters { steps: saved.steps, ratio_scale: saved.ratio_scale, ..Counters::default() };
+    let mut counters = Counters {
+        steps: saved.steps,
+        ratio_scale: saved.ratio_scale,
+        started: saved.started,
+        ..Counters::default()
+    };
     for (value, name) in counters.saved.iter_mut().zip(&class.structure.scalars) {
-        *value = *saved.scalars.get(*name).ok_or_else(|| format!("lacks the scalar `{name}`"))?;
+        let finite = saved.scalars.get(*name).filter(|value| (**value as f32).is_finite());
+        *value = *finite.ok_or_else(|| format!("lacks a finite scalar `{name}`"))?;
     }
     if layout != class.layout {
         counters.ratio_scale = resting_scale(&numbers[group], saved.steps);

@@ -40,6 +40,9 @@ pub(super) struct SavedTensor {
     pub scalars: BTreeMap<String, f64>,
     #[serde(default)]
     pub ratio_scale: f32,
+    /// Whether the moving average has a value yet.
+    #[serde(default)]
+    pub started: bool,
     /// The elements that the file holds, if not all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<(u64, u64)>,

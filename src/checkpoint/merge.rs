@@ -1,5 +1,6 @@
 #![cfg(not(target_family = "wasm"))]
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
@@ -18,6 +19,13 @@ pub fn merge(shards: &[impl AsRef<Path>], whole: impl AsRef<Path>) -> Result<()>
     let opened = shards.iter().map(|path| Container::open(file::open(path.as_ref())?));
     let (mut files, manifests): (Vec<_>, Vec<_>) = opened.collect::<Result<Vec<_>>>()?.into_iter().unzip();
     let merged = merge_manifests(&manifests)?;
+
+    let arrays = |file: &Container<_>| file.metadata.offset_keys().into_iter().collect::<BTreeSet<_>>();
+    if let Some(odd) = files.iter().position(|file| arrays(file) != arrays(&files[0])) {
+        return Err(Error::Checkpoint(format!(
+            "shard {odd} has other arrays than shard 0; give every shard the same tensors' weights, empty ones too"
+        )));
+    }
 
     // For each array, where each file's part of it goes.
     let (mut declared, mut parts) = (Vec::new(), Vec::new());
@@ -58,7 +66,8 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
     let json = |manifest: &Manifest| serde_json::to_value(manifest).unwrap_or_default();
     for (index, mut shard) in shards.iter().cloned().enumerate() {
         clear_own(&mut shard);
-        if !alike(&json(&shard), &json(&merged)) {
+        let mut pairs = shard.optimizers.iter().zip(&merged.optimizers);
+        if pairs.any(|(a, b)| a.settings != b.settings) || !alike(&json(&shard), &json(&merged)) {
             return Err(Error::Checkpoint(format!("shard {index} is from another run or step than shard 0")));
         }
     }

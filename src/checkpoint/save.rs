@@ -89,6 +89,7 @@ async fn describe(state: &mut State<'_>) -> Result<SavedOptimizer> {
             steps: counters.steps,
             scalars,
             ratio_scale: counters.ratio_scale,
+            started: counters.started,
             shard: (param.len != param.whole_len).then_some((param.offset, param.offset + param.len)),
         };
         tensors.insert(param.name.clone(), saved);

@@ -1,4 +1,5 @@
-//! How weights, gradients and state are stored. Formats know no rule and no device.
+//! How weights, gradients and state are stored. Formats know no device, and of a rule only
+//! what it declares.
 //!
 //! The element-wise functions are twins of those in `shaders/formats/`. They are scalar and free
 //! of branches, so that the loops in `codec` vectorize.

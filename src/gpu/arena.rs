@@ -16,6 +16,7 @@ use crate::{Dtype, Result};
 /// software driver steps 1.5 times as fast on them. A small one pads each tensor less.
 const LARGE_TILE: usize = 256;
 const SMALL_TILE: usize = 32;
+const _: () = assert!(crate::state::GRAIN.is_multiple_of(8 * LARGE_TILE as u64));
 
 /// The most bytes of padding for which large tiles are used.
 const PADDING_BYTES: u64 = 2 << 20;

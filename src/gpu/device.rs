@@ -35,7 +35,9 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub fn new(device: &wgpu::Device) -> Result<Self> {
-        let limits = device.limits();
+        let mut limits = device.limits();
+        let buffers = &mut limits.max_storage_buffers_per_shader_stage;
+        *buffers = limits.max_buffers_and_acceleration_structures_per_shader_stage.min(*buffers);
         let window = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_WINDOW)
             / ALIGNMENT
             * ALIGNMENT;
@@ -61,6 +63,8 @@ impl Resources {
             )));
         }
         let software = device.adapter_info().device_type == wgpu::DeviceType::Cpu;
+        #[cfg(test)]
+        let software = software && !tests::AS_HARDWARE.get();
         Ok(Self { device: device.clone(), limits, window, software })
     }
 
@@ -291,5 +295,33 @@ impl Cached {
             .caught(|| Ok(bind(&resources.table("fusestep numbers", numbers, BufferUsages::empty())?)))?;
         self.0 = Some((numbers.to_vec(), group.clone()));
         Ok(group)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use crate::Gpu;
+    use crate::conformance::{Place, step_cases};
+
+    thread_local! {
+        pub static AS_HARDWARE: Cell<bool> = const { Cell::new(false) };
+    }
+
+    /// A software adapter would otherwise never run a hardware GPU's launch shapes or its many windows.
+    #[test]
+    fn the_kernels_for_hardware_follow_the_reference() {
+        AS_HARDWARE.set(true);
+        let adapter =
+            Gpu::adapters().unwrap().into_iter().next().expect("no GPU adapter: run `scripts/test`");
+        let max_storage_buffers_per_shader_stage = adapter.limits().max_storage_buffers_per_shader_stage;
+        let gpu =
+            Gpu::open(&adapter, wgpu::Limits { max_storage_buffers_per_shader_stage, ..Default::default() })
+                .unwrap();
+        assert!(!gpu.is_software());
+        for case in step_cases() {
+            pollster::block_on(case.run(Place::Gpu(&gpu))).unwrap();
+        }
     }
 }

@@ -12,7 +12,7 @@ use super::{Binding, Readback, layouts};
 use crate::checkpoint::{GuardState, ScalerPlace};
 use crate::guard::Scaler;
 use crate::state::Task;
-use crate::{GuardConfig, Measurement, Result};
+use crate::{Error, GuardConfig, Measurement, Result};
 
 /// Clips, unscales and skips for any number of GPU optimizers, as one and with no read-back.
 ///
@@ -121,7 +121,7 @@ impl Guard {
         encoder: &mut CommandEncoder,
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<usize> {
-        let parts: Vec<_> = parts.into_iter().collect();
+        let parts = self.checked(parts)?;
         self.record_step(encoder, if self.config.measures() { &parts } else { &[] }, None, &parts)
     }
 
@@ -133,7 +133,7 @@ impl Guard {
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<usize> {
         total.validate()?;
-        self.record_step(encoder, &[], Some(total), &parts.into_iter().collect::<Vec<_>>())
+        self.record_step(encoder, &[], Some(total), &self.checked(parts)?)
     }
 
     /// Records a measurement of these parts' gradients, for [`step_measured`](Self::step_measured).
@@ -142,7 +142,7 @@ impl Guard {
         encoder: &mut CommandEncoder,
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<Readback<Measurement>> {
-        let parts: Vec<_> = parts.into_iter().collect();
+        let parts = self.checked(parts)?;
         let (norms, settings) = (norms(&parts)?, self.settings(None)?);
         self.record_norms(&mut begin_pass(encoder), &norms, &settings);
         let (start, size) =
@@ -159,6 +159,20 @@ impl Guard {
             &mut self.config,
             GpuScaler { buffer: &self.buffer, transfer: Transfer::new(&self.resources, queue) },
         )
+    }
+
+    fn checked<'a>(&self, parts: impl IntoIterator<Item = Part<'a>>) -> Result<Vec<Part<'a>>> {
+        let foreign = || {
+            Error::Setting(
+                "this guard is on another device than the optimizer; make it on the same one".into(),
+            )
+        };
+        parts
+            .into_iter()
+            .map(|part| {
+                if part.engine.resources.device == self.resources.device { Ok(part) } else { Err(foreign()) }
+            })
+            .collect()
     }
 
     fn settings(&mut self, given: Option<Measurement>) -> Result<BindGroup> {
@@ -229,7 +243,8 @@ impl ScalerPlace for GpuScaler<'_> {
         Box::pin(async move {
             self.transfer
                 .write([self.buffer.slice(..)], bytemuck::bytes_of(&layouts::Guard::from(scaler)))
-                .await
+                .await?;
+            self.transfer.finish().await
         })
     }
 }

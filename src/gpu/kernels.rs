@@ -5,13 +5,12 @@ use wgpu::{BindGroupLayout, ComputePipeline};
 
 use super::device::{Access, Resources};
 use super::source::{
-    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, Pass, STATE_BINDING, Subject, Variant,
-    Windows,
+    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, MAX_WINDOWS, Pass, STATE_BINDING,
+    Subject, Variant, Windows,
 };
 use crate::{Error, Launch, Result};
 
-/// The most windows in a dispatch. A software driver runs the code for all of them, taken or not.
-const HARDWARE_WINDOWS: u32 = 64;
+/// A software driver runs the code for all of a dispatch's windows, taken or not.
 const SOFTWARE_WINDOWS: u32 = 8;
 
 /// One class's kernels over its elements, each compiled when a step first needs it.
@@ -71,7 +70,7 @@ impl Kernels {
     pub fn max_windows(&self, resources: &Resources, pass: Pass) -> u32 {
         let free =
             resources.limits.max_storage_buffers_per_shader_stage - self.own_bindings(pass).len() as u32;
-        free.min(if resources.software { SOFTWARE_WINDOWS } else { HARDWARE_WINDOWS })
+        free.min(if resources.software { SOFTWARE_WINDOWS } else { MAX_WINDOWS })
     }
 
     pub fn layout(&self, resources: &Resources, pass: Pass, windows: Windows) -> BindGroupLayout {
@@ -107,4 +106,4 @@ impl Kernels {
 }
 
 /// The bytes of a buffer from which every window that a dispatch leaves unused gets its own range.
-pub(super) const SPARE_BYTES: u64 = HARDWARE_WINDOWS as u64 * super::device::ALIGNMENT;
+pub(super) const SPARE_BYTES: u64 = MAX_WINDOWS as u64 * super::device::ALIGNMENT;

@@ -59,7 +59,7 @@ twins! {
         saved: [f32; 4],
         steps: u64,
         ratio_scale: f32,
-        padding: u32,
+        started: u32,
     }
     struct Ledger {
         faults: [u64; 2],
@@ -187,14 +187,14 @@ impl From<Report> for Ledger {
 }
 
 impl From<Counters> for crate::step::Counters {
-    fn from(Counters { saved, steps, ratio_scale, .. }: Counters) -> Self {
-        Self { steps, saved: saved.map(f64::from), ratio_scale }
+    fn from(Counters { saved, steps, ratio_scale, started }: Counters) -> Self {
+        Self { steps, saved: saved.map(f64::from), ratio_scale, started: started != 0 }
     }
 }
 
 impl From<crate::step::Counters> for Counters {
-    fn from(crate::step::Counters { steps, saved, ratio_scale }: crate::step::Counters) -> Self {
-        Self { saved: saved.map(|value| value as f32), steps, ratio_scale, padding: 0 }
+    fn from(crate::step::Counters { steps, saved, ratio_scale, started }: crate::step::Counters) -> Self {
+        Self { saved: saved.map(|value| value as f32), steps, ratio_scale, started: started.into() }
     }
 }
 

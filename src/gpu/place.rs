@@ -149,7 +149,7 @@ impl Place for GpuPlace<'_> {
         Box::pin(async move {
             let header = self.engine.ledger.slice(..Engine::counters_offset(0));
             self.transfer.write([header], bytemuck::bytes_of(&layouts::Ledger::from(report))).await?;
-            // A load ends here.
+            // An optimizer's load ends here.
             self.transfer.finish().await
         })
     }

@@ -9,10 +9,10 @@ use wgpu::{
 use super::device::{Resources, lost};
 use crate::{Error, Result};
 
-/// How long a wait holds its thread before it lets other futures run.
-const TURN: Duration = Duration::from_millis(2);
+/// How long a wait holds its own thread, before it leaves the waiting to another.
+const BRIEF: Duration = Duration::from_millis(2);
 
-/// The turns with an idle device after which a wait gives up: nothing was submitted.
+/// How often a wait finds the device idle before it gives up, after some 4 s: nothing was submitted.
 const IDLE_TURNS: u32 = 2000;
 
 /// A request to map a buffer once an encoder's work is done.
@@ -59,25 +59,34 @@ impl Mapping {
         }
         let mut idle = 0;
         while !self.is_mapped()? {
-            match self
-                .device
-                .poll(PollType::Wait { submission_index: self.submission.clone(), timeout: Some(TURN) })
-            {
-                Err(wgpu::PollError::Timeout) => {}
-                Err(error) => return Err(Error::device(error)),
-                Ok(_) if self.is_mapped()? => break,
-                Ok(_) if idle == IDLE_TURNS => {
-                    return Err(Error::device("a read-back is awaited, but its encoder was never submitted"));
-                }
-                // Another thread's poll may be about to run the callback.
-                Ok(_) => {
-                    idle += 1;
-                    std::thread::sleep(TURN.min(Duration::from_micros(10) * idle));
-                }
+            self.poll_until_done().await?;
+            if self.is_mapped()? {
+                break;
             }
+            if idle == IDLE_TURNS {
+                return Err(Error::device("a read-back is awaited, but its encoder was never submitted"));
+            }
+            // Another thread's poll may be about to run the callback.
+            idle += 1;
+            std::thread::sleep(BRIEF.min(Duration::from_micros(10) * idle));
             yield_now().await;
         }
         Ok(())
+    }
+
+    async fn poll_until_done(&self) -> Result<()> {
+        let until = |timeout| PollType::Wait { submission_index: self.submission.clone(), timeout };
+        let result = match self.device.poll(until(Some(BRIEF))) {
+            #[cfg(not(target_family = "wasm"))]
+            Err(wgpu::PollError::Timeout) => {
+                let ((sender, receiver), device, done) =
+                    (oneshot_channel(), self.device.clone(), until(None));
+                std::thread::Builder::new().spawn(move || sender.send(device.poll(done)))?;
+                receiver.receive().await.ok_or_else(|| lost("the driver failed during a wait"))?
+            }
+            result => result,
+        };
+        result.map(drop).map_err(Error::device)
     }
 }
 

@@ -22,6 +22,9 @@ pub(super) const STATE_BINDING: u32 = 3;
 pub(super) const AVERAGE_BINDING: u32 = 4;
 pub(super) const FIRST_WINDOW: u32 = 5;
 
+/// The most windows in a dispatch.
+pub(super) const MAX_WINDOWS: u32 = 64;
+
 /// The first of a unit's words after its weights and gradients.
 const STATE_WORD: usize = 16;
 
@@ -99,6 +102,7 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             ("step", Pass::Step, false, Windows::Any(1)),
             ("guarded", Pass::Step, true, Windows::Apart),
             ("guarded", Pass::Step, true, Windows::Any(3)),
+            ("guarded", Pass::Step, true, Windows::Any(MAX_WINDOWS)),
             ("norm", Pass::Norm, false, Windows::Any(1)),
             ("norm", Pass::Norm, false, Windows::Any(3)),
         ];
@@ -139,7 +143,7 @@ pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, looped
     emit!(text, "const WORKGROUP = {}u;\nconst UNITS = {}u;", launch.workgroup_size, launch.units);
     emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, STATE_WORD + tiling.words() + 8);
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
-    windows(&mut text, variant.windows);
+    windows(&mut text, variant);
     if variant.pass == Pass::Step {
         emit!(text, "const GUARDED = {};\nconst LOOPED = {looped};", variant.guarded);
         formats(&mut text, class, tiling);
@@ -194,35 +198,40 @@ fn defines(wgsl: &str, name: &str) -> bool {
 }
 
 /// All windows are writable: wgpu refuses one buffer as both read-only and writable in a dispatch.
-fn windows(text: &mut String, windows: Windows) {
+fn windows(text: &mut String, Variant { windows, wide, .. }: Variant) {
     for index in 0..windows.count() {
         emit!(
             text,
-            "@group(0) @binding({}) var<storage, read_write> window{index}: array<Granule>;",
-            FIRST_WINDOW + index
+            "@group(0) @binding({}) var<storage, read_write> window{index}: array<{}>;",
+            FIRST_WINDOW + index,
+            if wide { "vec4u" } else { "u32" }
         );
     }
     let (weights, gradient) =
         if windows == Windows::Apart { ("0u", "1u") } else { ("job.weights_window", "job.gradient_window") };
     emit!(text, "fn weights_window(job: Job) -> u32 {{ return {weights}; }}");
     emit!(text, "fn gradient_window(job: Job) -> u32 {{ return {gradient}; }}");
-    let all = 0..windows.count();
-    let load = choose(all.clone(), &|index| format!("value = window{index}[at];"));
+    let (address, load, store) = match wide {
+        true => ("u32", "value = @[at];", "@[at] = value;"),
+        // Where words share an address, the first is the real one, so it is stored last.
+        false => (
+            "vec4u",
+            "value = vec4u(@[at.x], @[at.y], @[at.z], @[at.w]);",
+            "@[at.w] = value.w; @[at.z] = value.z; @[at.y] = value.y; @[at.x] = value.x;",
+        ),
+    };
+    let [load, store] = [load, store].map(|statement| choose(0..windows.count(), statement));
     emit!(
         text,
-        "fn load_granule(window: u32, at: u32) -> Granule {{ var value: Granule; {load} return value; }}"
+        "fn load_quad(window: u32, at: {address}) -> vec4u {{ var value: vec4u; {load} return value; }}"
     );
-    emit!(
-        text,
-        "fn store_granule(window: u32, at: u32, value: Granule) {{ {} }}",
-        choose(all, &|index| format!("window{index}[at] = value;"))
-    );
+    emit!(text, "fn store_quad(window: u32, at: {address}, value: vec4u) {{ {store} }}");
 }
 
-/// A tree of branches that runs the statement for `window`.
-fn choose(among: std::ops::Range<u32>, statement: &dyn Fn(u32) -> String) -> String {
+/// A tree of branches that runs `statement` with `@` as the window whose number is `window`.
+fn choose(among: std::ops::Range<u32>, statement: &str) -> String {
     if among.len() == 1 {
-        return statement(among.start);
+        return statement.replace('@', &format!("window{}", among.start));
     }
     let middle = among.start.midpoint(among.end);
     format!(

@@ -86,18 +86,19 @@ impl Objective for WgslObjective {
 
     fn bind(&self, buffers: Buffers<'_>) -> Result<impl FnMut(&mut CommandEncoder)> {
         let resources = &self.gpu.resources;
-        let (x, gradient) = match buffers.x.pieces().zip(buffers.gradient.pieces()).next() {
-            Some((x, gradient)) if x.len == buffers.x.len() && buffers.x.dtype() == Dtype::F32 => {
-                (x.buffer, gradient.buffer)
-            }
-            _ => {
-                let (most, len, dtype) =
-                    (1u64 << (resources.window / 4).ilog2(), buffers.x.len(), buffers.x.dtype());
-                return Err(Error::Setting(format!(
-                    "a `WgslObjective` takes up to {most} f32 elements on this device, not {len} {dtype}; implement `Objective` over the vector's pieces"
-                )));
-            }
+        if buffers.x.dtype() != Dtype::F32 {
+            return Err(Error::Setting(format!(
+                "a `WgslObjective` takes f32, not {}; implement `Objective`",
+                buffers.x.dtype()
+            )));
+        }
+        let too_long = |error| {
+            Error::Setting(format!(
+                "the vector is too long for a `WgslObjective`: {error}, and implement `Objective`"
+            ))
         };
+        let (x, gradient) =
+            (buffers.x.slice().map_err(too_long)?.buffer(), buffers.gradient.slice()?.buffer());
         let workgroups = self.loss_terms(buffers.x.len());
         let rows = workgroups.div_ceil(resources.limits.max_compute_workgroups_per_dimension);
         let bindings = [x, buffers.step, gradient, buffers.loss_terms].map(|buffer| buffer.slice(..));

@@ -5,7 +5,7 @@ mod settings;
 
 use std::ops::{Bound, Range, RangeBounds};
 
-pub(crate) use place::{Field, Place, Task, chunks, done};
+pub(crate) use place::{Field, GRAIN, Place, Task, chunks, done};
 pub(crate) use settings::{SavedSettings, Settings};
 
 use crate::formats::noise::Noise;
@@ -60,14 +60,23 @@ impl<'a> State<'a> {
         Ok(self.counters(self.plan.params.index(id)?).await?.steps)
     }
 
-    /// Sets a tensor's step count, which is below 2⁶³.
+    /// Sets a tensor's step count, which is below 2⁶³. A rule that carries scalars from step to step,
+    /// as NAdam and ASGD do, must have taken a step or loaded a checkpoint first.
     pub async fn set_steps_async(&mut self, id: ParamId, steps: u64) -> Result<()> {
         let tensor = self.plan.params.index(id)?;
         if i64::try_from(steps).is_err() {
             return Err(self.error(tensor, format!("a step count must be below 2⁶³, but is {steps}")));
         }
-        let counters = Counters { steps, ..self.counters(tensor).await? };
-        self.place.write_counters(tensor, vec![counters]).await
+        let counters = self.counters(tensor).await?;
+        if let Some(scalar) =
+            self.plan.class(tensor).structure.scalars.first().filter(|_| counters.steps == 0 && steps > 0)
+        {
+            return Err(self.error(
+                tensor,
+                format!("its `{scalar}` has no value before the first step; load a checkpoint instead"),
+            ));
+        }
+        self.place.write_counters(tensor, vec![Counters { steps, ..counters }]).await
     }
 
     /// The elements `range` of the state value called `name`, such as `exp_avg`.

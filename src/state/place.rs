@@ -9,7 +9,7 @@ use crate::{Report, Result};
 
 /// A place is asked for ranges that start on a multiple of this, and end on one or at the
 /// tensor's end. It is a whole number of the GPU's tiles.
-const GRAIN: u64 = 2048;
+pub(crate) const GRAIN: u64 = 2048;
 
 /// The elements moved at a time, which bounds the memory of every transfer.
 const CHUNK: u64 = 1 << 18;

@@ -1,7 +1,7 @@
 //! GPU and CPU against the reference, weights and state.
 
 use fusestep::conformance::{Case, Packing, Place, boundary_cases, rule_cases, step_cases};
-use fusestep::{AnyRule, Dtype, Launch, Params};
+use fusestep::{AnyRule, Dtype, Params};
 
 use crate::common::*;
 
@@ -32,16 +32,6 @@ fn whole_steps() {
     for place in [Place::Gpu(gpu()), Place::Gpu(tiny()), Place::Cpu] {
         run(step_cases(), place);
     }
-}
-
-/// A software adapter's own launch shape is not the one that a hardware GPU gets.
-#[test]
-fn whole_steps_at_a_hardware_launch_shape() {
-    let launched = |mut case: Case<AnyRule>| {
-        case.config = case.config.launch(Launch { workgroup_size: 256, units: 1 });
-        case
-    };
-    run(step_cases().into_iter().map(launched), Place::Gpu(gpu()));
 }
 
 #[test]

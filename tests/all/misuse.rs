@@ -116,6 +116,9 @@ fn bad_bindings() {
 
     let foreign = Optimizer::new(gpu().device(), Adam::default(), &params).unwrap().bind([first]).unwrap();
     assert_refused(gpu().submit(|encoder| adam.step(encoder, &foreign)), &["another optimizer"]);
+    let (own, mut stranger) =
+        (adam.bind([first]).unwrap(), Guard::new(tiny().device(), GuardConfig::default()).unwrap());
+    assert_refused(gpu().submit(|encoder| stranger.step(encoder, [adam.on(&own)?])), &["another device"]);
     g.destroy();
     assert_refused(adam.bind([first]), &["destroyed"]);
     assert_eq!(contents(gpu(), w.slice(..)), [1.0; 16]);

@@ -39,3 +39,15 @@ fn counts_pass_the_limits_of_f32_and_u32() {
         }
     }
 }
+
+#[test]
+fn a_count_that_is_set_does_not_spoil_the_average_or_a_rules_scalars() {
+    for place in fast_places() {
+        let mut one = One::new(place, fusestep::Config::new(adam()).average(0.999), 1);
+        one.rig.state().unwrap().set_steps(one.id, 100).unwrap();
+        assert_eq!(one.step(&[1.0]).x(), block_on(one.rig.average(one.id, 0..1)).unwrap());
+
+        let mut one = One::new(place, fusestep::Asgd::default(), 1);
+        assert_refused(one.rig.state().unwrap().set_steps(one.id, 100), &["`eta`", "checkpoint"]);
+    }
+}

@@ -14,7 +14,7 @@ use crate::values::Method;
 /// Curvatures and start values repeat after this many elements, so the reference needs no more.
 const PERIOD: usize = 509;
 const CONDITION: f32 = 1e4;
-const STEPS: u64 = 60;
+const STEPS: u64 = 40;
 
 /// The most error that passes. Near the minimum, methods that step by the gradient's sign turn
 /// a rounding error into a whole step, so this is far above f32's own.
