@@ -7,6 +7,7 @@ Each takes `params`, the optimizer's tensors by name, such as `dict(model.named_
 """
 
 import json
+import math
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -21,18 +22,24 @@ Path = str | PathLike[str]
 DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 SCALARS = {"NAdam": "mu_product", "ASGD": "eta"}
 
-# Keys of a group that choose an implementation or belong to a scheduler. None changes the update.
-NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-NOT_OPTIONS |= {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
+# These choose an implementation, and do not change the update.
+NOT_OPTIONS = {"foreach", "fused", "capturable", "differentiable"}
 
 
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+def _options(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's options, without the keys that schedulers and users add."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [plain(item) for item in value]
         return value.item() if isinstance(value, torch.Tensor) else value
 
-    return {key: plain(value) for key, value in group.items() if key not in NOT_OPTIONS}
+    keys = [key for key in optimizer.defaults if key not in NOT_OPTIONS]
+    return [{key: plain(group[key]) for key in keys} for group in optimizer.param_groups]
+
+
+def _distance(a: Params, b: Params) -> float:
+    return math.hypot(*(torch.dist(_copy(a[name], torch.float64), b[name].double()).item() for name in a))
 
 
 def _group_names(optimizer: torch.optim.Optimizer, params: Params) -> list[list[str]]:
@@ -68,9 +75,11 @@ class Recorder:
         self.options: list[list[dict[str, Any]]] = []
         self.hook = optimizer.register_step_pre_hook(self._note)
 
-    def _note(self, *_: object) -> None:
+    def _note(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if any(args[1:]) or kwargs.get("closure"):
+            raise ValueError("a closure's gradients come too late to record; call it before `step()`")
         self.gradients.append({name: _copy(p.grad) for name, p in self.params.items() if p.grad is not None})
-        self.options.append([_options(group) for group in self.optimizer.param_groups])
+        self.options.append(_options(self.optimizer))
 
     def _schedule(self) -> tuple[list[dict[str, Any]], list[float]]:
         """The groups' options at the highest learning rate, and each step's share of that rate."""
@@ -80,26 +89,47 @@ class Recorder:
         for step, (groups, factor) in enumerate(zip(self.options, factors, strict=True)):
             for group, first in zip(groups, base, strict=True):
                 if abs(group["lr"] - first["lr"] * factor) > 1e-9 * total or {**group, "lr": 0} != {**first, "lr": 0}:
-                    raise ValueError(f"at step {step} the options are {group}, which one factor on lr cannot express")
+                    raise ValueError(
+                        f"at step {step} the options are {group}, which one factor on lr cannot express; "
+                        "give a cyclic scheduler `cycle_momentum=False`"
+                    )
         return base, factors
 
-    def save(self, path: Path, tolerance: float = 1e-4) -> None:
-        """Ends the recording and writes it, with what the same optimizer makes of it in float64."""
+    def _again(self, groups: list[dict[str, Any]], defaults: dict[str, Any], dtype: torch.dtype) -> Params:
+        """The final weights of the recorded run, worked out in `dtype`."""
+        weights = {name: _copy(start, dtype) for name, start in self.start.items()}
+        members = [
+            {**group, "params": [weights[name] for name in names]}
+            for group, names in zip(groups, self.names, strict=True)
+        ]
+        again = type(self.optimizer)(members, **defaults)
+        for gradients, options in zip(self.gradients, self.options, strict=True):
+            for name, param in weights.items():
+                param.grad = _copy(gradients[name], dtype) if name in gradients else None
+            for group, then in zip(again.param_groups, options, strict=True):
+                group["lr"] = then["lr"]
+            again.step()
+        return weights
+
+    def save(self, path: Path, tolerance: float | None = None) -> None:
+        """Ends the recording and writes it, with what the same optimizer makes of it in float64.
+
+        The default tolerance is four times PyTorch's own error in float32, and at least 1e-4.
+        """
         self.hook.remove()
         if not self.gradients:
             raise ValueError("no step was recorded")
         groups, factors = self._schedule()
         # The one constructor argument that acts apart from the groups.
         defaults = {key: v for key, v in self.optimizer.defaults.items() if key == "initial_accumulator_value"}
-        expected = {name: _copy(start, torch.float64) for name, start in self.start.items()}
-        members = [{**group, "params": [expected[name] for name in names]} for group, names in zip(groups, self.names, strict=True)]
-        again = type(self.optimizer)(members, **defaults)
-        for gradients, options in zip(self.gradients, self.options, strict=True):
-            for name, param in expected.items():
-                param.grad = gradients[name].double() if name in gradients else None
-            for group, then in zip(again.param_groups, options, strict=True):
-                group["lr"] = then["lr"]
-            again.step()
+        expected, single = (self._again(groups, defaults, dtype) for dtype in (torch.float64, torch.float32))
+        travelled = _distance(self.start, expected) or 1.0
+        live = {name: param for name, param in self.params.items() if param.dtype == torch.float32}
+        if not _distance(live, single) <= 0.05 * travelled:
+            raise ValueError(
+                "the recorded steps do not lead to the present weights: something else changed them, "
+                "or a fused optimizer unscaled the gradients itself (call `scaler.unscale_` first)"
+            )
 
         tensors = {}
         for name, start in self.start.items():
@@ -113,7 +143,7 @@ class Recorder:
             "groups": [{**group, "params": names} for group, names in zip(groups, self.names, strict=True)],
             "lr_factors": factors,
             "absent": {name: [k for k, row in enumerate(self.gradients) if name not in row] for name in self.start},
-            "tolerance": tolerance,
+            "tolerance": tolerance or max(1e-4, 4 * _distance(single, expected) / travelled),
         }
         save_file(tensors, path, {"run": json.dumps(run)})
 
@@ -140,11 +170,15 @@ def to_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path) 
     """Writes the weights, state and options as a checkpoint.
 
     PyTorch's first group becomes fusestep's default rule, and the others its groups, in order.
+    Under a scheduler, each rate is the schedule's base rate, and `lr_factor` is the present factor.
     """
     kind = type(optimizer).__name__
     arrays, tensors, groups = {}, {}, []
-    for number, (group, names) in enumerate(zip(optimizer.param_groups, _group_names(optimizer, params), strict=True)):
-        options = _options(group)
+    every = _options(optimizer)
+    bases = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in optimizer.param_groups]
+    lr_factor = sum(options["lr"] for options in every) / sum(bases) if any(bases) else 1.0
+    for number, (group, names) in enumerate(zip(every, _group_names(optimizer, params), strict=True)):
+        options = {**group, "lr": group["lr"] / lr_factor if lr_factor else bases[number]}
         if kind == "Adagrad":
             options["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
         groups.append({"optimizer": kind, "options": options})
@@ -166,7 +200,7 @@ def to_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path) 
                 "steps": int(state.get("step", bool(state))),
                 "scalars": {SCALARS[kind]: float(state.get(SCALARS[kind], 0))} if kind in SCALARS else {},
             }
-    settings = {"groups": groups, "lr_factor": 1.0, "average_decay": None, "seed": 0}
+    settings = {"groups": groups, "lr_factor": lr_factor, "average_decay": None, "seed": 0}
     manifest = {"version": 1, "optimizers": [{"settings": settings, "format": "full", "tensors": tensors}]}
     save_file(arrays, path, {"fusestep": json.dumps(manifest)})
 
@@ -182,7 +216,7 @@ def _torch_options(kind: str, saved: Mapping[str, Any], lr_factor: float, group:
         if options.get("weight_decay") and options.get("decoupled_weight_decay", kind == "AdamW") != (kind == "AdamW"):
             raise ValueError(f"torch.optim.{kind} has only the other kind of weight decay")
         options.pop("decoupled_weight_decay", None)
-    return {key: value for key, value in options.items() if key in group} | {"lr": options["lr"] * lr_factor}
+    return {key: value for key, value in options.items() if key in group} | {"lr": saved["options"]["lr"] * lr_factor}
 
 
 def from_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path, index: int = 0) -> None:
@@ -211,7 +245,10 @@ def from_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path
         group.update(_torch_options(kind, options, saved["settings"]["lr_factor"], group))
         for key, name in zip(group["params"], members, strict=True):
             tensor = saved["tensors"][name]
-            state = {value: arrays[f"state/{value}/{name}"].reshape(params[name].shape) for value in _state_names(kind, group)}
+            state = {
+                value: arrays[f"state/{value}/{name}"].reshape(params[name].shape)
+                for value in _state_names(kind, group)
+            }
             if "variance" in state:
                 state["square_avg"] = state.pop("variance") + state["grad_avg"] ** 2
             if kind == "Adagrad":

@@ -29,14 +29,19 @@ def sections(device: str, software: bool) -> Iterator[tuple[str, list[str]]]:
     count, total = (1000, 4_096_000) if device == "cpu" else (200, 819_200) if software else (10_000, 40_960_000)
     models = "--model resnet50" if software else MODELS
     if device == "gpu":
-        yield "Launch shapes", [f"--size {large} --workgroup {'8,64,256' if software else '64,128,256,512'} --units 1,{'64' if software else '2,4'}"]
-        if not software:
-            yield "Launch shapes, compact", [f"--size {large} --weights bf16 --state compact --workgroup 64,128,256,512 --units 1,2,4"]
+        shapes = "--workgroup 8,64,256 --units 1,64" if software else "--workgroup 64,128,256,512 --units 1,2,4"
+        compact = [] if software else [f"--size {large} --weights bf16 --state compact {shapes}"]
+        yield "Launch shapes", [f"--size {large} {shapes}", *compact]
     yield "Sizes", [f"--size {sizes}"]
     yield "Methods", [f"--size {large} --method all"]
     formats = f"--size {large} --weights f32,bf16,f16 --state full,compact,minimal"
     yield "Formats", [formats, f"--size {large} --weights f32,bf16 --state full,compact --clip"]
-    tensors = [f"--size {total}", f"--size {total} --tensors {count} {layouts}", f"{models} {layouts}", f"--model resnet50 --clip {layouts}"]
+    tensors = [
+        f"--size {total}",
+        f"--size {total} --tensors {count} {layouts}",
+        f"{models} {layouts}",
+        f"--model resnet50 --clip {layouts}",
+    ]
     tensors += ["--size 25557032" + ("" if software else ",124439808,22713216")]
     yield "Tensors", tensors + ([f"--size {total} --tensors {count} {layouts} --rebind"] if device == "gpu" else [])
 
@@ -48,12 +53,16 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
         name = rows[0]["adapter"] + (", software" if rows[0]["software"] else "")
         (line,) = sizes.loglog([row["size"] for row in rows], [row["ms"] for row in rows], "o-", label=name)
         if peer := [(row["size"], best[1]) for row in rows if (best := eager(row))]:
-            sizes.loglog(*zip(*peer, strict=True), "x--", color=line.get_color(), label=f"PyTorch, {rows[0]['device'].upper()}")
+            sizes.loglog(
+                *zip(*peer, strict=True), "x--", color=line.get_color(), label=f"PyTorch, {rows[0]['device'].upper()}"
+            )
     sizes.set(title="One AdamW step", xlabel="parameters", ylabel="ms")
     sizes.legend()
     for rows in (rows for title, rows in results.items() if title.endswith("Methods")):
         if ratios := {row["method"]: best[1] / row["ms"] for row in rows if (best := eager(row))}:
-            methods.plot(list(ratios.values()), list(ratios), "o", label=f"{rows[0]['adapter']}, {rows[0]['size']:,} parameters")
+            methods.plot(
+                list(ratios.values()), list(ratios), "o", label=f"{rows[0]['adapter']}, {rows[0]['size']:,} parameters"
+            )
     methods.axvline(1, color="grey")
     methods.set(title="Speed-up over PyTorch's fastest eager mode", xlim=0)
     methods.legend(loc="lower right")
@@ -65,7 +74,9 @@ def main() -> None:
     parser.add_argument("binary", help="a built fusestep")
     parser.add_argument("out", type=Path, help="the folder for the results")
     parser.add_argument("--device", choices=["gpu", "cpu"], action="append", help="default: both")
-    parser.add_argument("--page", type=Path, help="a Markdown file whose text between two <!-- matrix --> lines to replace")
+    parser.add_argument(
+        "--page", type=Path, help="a Markdown file whose text between two <!-- matrix --> lines to replace"
+    )
     arguments = parser.parse_args()
     binary, began = arguments.binary, time.monotonic()
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -81,7 +92,11 @@ def main() -> None:
             print(f"{time.monotonic() - began:4.0f} s  {device}: {title}", flush=True)
             peer = Peer(compiled=title == "Methods")
             # Each row's peer is timed straight after it, since a shared machine's speed drifts.
-            rows = [peer.add(row) for run in runs for row in fusestep_lines(binary, ["bench", "--device", device, *run.split()])]
+            rows = [
+                peer.add(row)
+                for run in runs
+                for row in fusestep_lines(binary, ["bench", "--device", device, *run.split()])
+            ]
             results[f"{device} {title}"] = rows
             text += [f"#### {title}", table(rows)]
             (arguments.out / "matrix.json").write_text(json.dumps({**results, "overheads": overheads}, indent=1))
@@ -92,7 +107,11 @@ def main() -> None:
         "The plain way, ms": [f"{row['plain_ms']:.3g}" if row["plain_ms"] else "" for row in overheads],
         "Of plain speed": [f"{row['plain_ms'] / row['ms']:.0%}" if row["plain_ms"] else "" for row in overheads],
     }
-    text += ["### What is not a step", markdown(columns), f"PyTorch {torch.__version__}. The run took {time.monotonic() - began:.0f} s."]
+    text += [
+        "### What is not a step",
+        markdown(columns),
+        f"PyTorch {torch.__version__}. The run took {time.monotonic() - began:.0f} s.",
+    ]
     body = "\n\n".join(text)
     (arguments.out / "matrix.md").write_text(body + "\n")
     plot(results, arguments.out / "matrix.svg")

@@ -177,7 +177,9 @@ def table(rows: Iterable[Row]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("binary", help="a built fusestep")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile where nothing is fused")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")

@@ -39,7 +39,8 @@ class Transformer(nn.Module):
         self.tokens = nn.Embedding(256, WIDTH)
         self.places = nn.Parameter(torch.randn(CONTEXT, WIDTH))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True, norm_first=True) for _ in range(2)
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True, norm_first=True)
+            for _ in range(2)
         )
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
@@ -159,7 +160,9 @@ def main() -> None:
     for name in FORMATS:
         cells = []
         for task, panel in zip(TASKS, panels, strict=True):
-            means = [statistics.mean(point) for point in zip(*(curves[task, name, seed] for seed in SEEDS), strict=True)]
+            means = [
+                statistics.mean(point) for point in zip(*(curves[task, name, seed] for seed in SEEDS), strict=True)
+            ]
             finals = [curves[task, name, seed][-1] for seed in SEEDS]
             cells.append(f"{means[-1]:.4f} ({min(finals):.4f} to {max(finals):.4f})")
             panel.plot(range(200, 1501, 100), means[1:], "k--" if "PyTorch" in name else "-", label=name, linewidth=1.2)

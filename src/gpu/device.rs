@@ -217,11 +217,12 @@ impl Resources {
             .into_iter()
             .find(|message| message.message_type == wgpu::CompilationMessageType::Error);
         let line = fault.as_ref().and_then(|fault| fault.location).map(|location| location.line_number);
-        Err(Error::Shader {
-            name: name.to_owned(),
-            line: line.filter(|line| *line as usize <= own.lines().count()),
-            message: fault.map_or_else(|| error.to_string(), |fault| fault.message).trim().to_owned(),
-        })
+        let line = line.filter(|line| *line as usize <= own.lines().count());
+        let mut message = fault.map_or_else(|| error.to_string(), |fault| fault.message).trim().to_owned();
+        if line.is_none() {
+            message += "\nThis line is fusestep's. Check your functions' names and signatures against the docs of `Rule` or `WgslObjective`, and rename anything that clashes.";
+        }
+        Err(Error::Shader { name: name.to_owned(), line, message })
     }
 
     pub fn pipeline(

@@ -30,7 +30,15 @@ fn instance() -> Result<Instance> {
             "wgpu was built with no back end; turn on fusestep's feature `backends`".into(),
         ));
     }
-    Ok(Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env()))
+    let new = || Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    // wgpu can tell one device's buffers from another's only within one instance. Across two, it
+    // takes a foreign buffer for whichever of its own has the same number.
+    #[cfg(not(target_family = "wasm"))]
+    let new = || {
+        static SHARED: std::sync::OnceLock<Instance> = std::sync::OnceLock::new();
+        SHARED.get_or_init(new).clone()
+    };
+    Ok(new())
 }
 
 impl Gpu {

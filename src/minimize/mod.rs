@@ -51,7 +51,7 @@ pub enum Stop {
     NoImprovement,
     /// The [callback](Minimize::callback) said so.
     Callback,
-    /// The loss or the gradient is no longer finite, or both have grown far beyond their start.
+    /// The loss or the gradient is no longer finite, or has grown far beyond its start.
     /// Try a smaller learning rate, and check the gradient.
     Diverged,
 }
@@ -116,9 +116,9 @@ impl<'a, R: Rule> Minimize<'a, R> {
         }
     }
 
-    /// The most steps to take.
+    /// The most steps to take. No run takes more than 2³² − 2.
     pub fn steps(self, steps: u64) -> Self {
-        Self { steps, ..self }
+        Self { steps: steps.min((u32::MAX - 1).into()), ..self }
     }
 
     /// How often the other conditions are tested and the callback is called: every 50 steps unless
@@ -170,7 +170,7 @@ impl<'a, R: Rule> Minimize<'a, R> {
     }
 
     /// Minimizes on the CPU, from `x` and in `x`. `objective` gets the step's number and the
-    /// vector, fills in the gradient, and returns the loss.
+    /// vector, overwrites the gradient, which still holds the last one, and returns the loss.
     pub fn run_cpu<T: Element>(
         self,
         x: &mut [T],
@@ -183,8 +183,17 @@ impl<'a, R: Rule> Minimize<'a, R> {
     }
 
     fn validate(&self) -> Result<()> {
-        in_range("check_every", self.check_every.into(), 1.0..=4096.0)?;
-        in_range("steps", self.steps as f64, 0.0..=f64::from(u32::MAX - 1))?;
+        if !(1..=4096).contains(&self.check_every) {
+            return Err(Error::Setting(format!(
+                "`check_every` must be from 1 to 4096, but is {}",
+                self.check_every
+            )));
+        }
+        if self.config.average_decay.is_some() {
+            return Err(Error::Setting(
+                "`Minimize` returns no moving average; leave out `Config::average`".into(),
+            ));
+        }
         in_range("gradient_norm", self.gradient_norm.unwrap_or(0.0), 0.0..=f64::MAX)?;
         in_range("tolerance", self.patience.map_or(0.0, |(_, tolerance)| tolerance), 0.0..=1.0)
     }

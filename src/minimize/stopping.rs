@@ -30,11 +30,19 @@ pub(super) struct Stopping {
     start: Option<(Option<f64>, f64)>,
     /// The best mean loss, and its step.
     best: Option<(f64, u64)>,
+    worst: f64,
 }
 
 impl Stopping {
     pub fn new(gradient_norm: Option<f64>, patience: Option<(u64, f64)>, maximize: bool) -> Self {
-        Self { gradient_norm, patience, sign: if maximize { -1.0 } else { 1.0 }, start: None, best: None }
+        Self {
+            gradient_norm,
+            patience,
+            sign: if maximize { -1.0 } else { 1.0 },
+            start: None,
+            best: None,
+            worst: f64::MIN,
+        }
     }
 
     pub fn check(&mut self, step: u64, seen: &Observation, last: bool) -> Option<Stop> {
@@ -47,6 +55,11 @@ impl Stopping {
                 && first_norm > 0.0
                 && loss.zip(first_loss).is_none_or(|(now, first)| now > first)
         };
+
+        // A mini-batch's loss can double by chance, but is then seldom also the worst so far.
+        let climbing =
+            loss.zip(first_loss).is_some_and(|(now, first)| now > self.worst && now > first + first.abs());
+        self.worst = self.worst.max(loss.unwrap_or(f64::MIN));
 
         if seen.refused || !norm.is_finite() || loss.is_some_and(|loss| !loss.is_finite()) || grown(BLOWN_UP)
         {
@@ -63,6 +76,6 @@ impl Stopping {
             }
         });
         let stop = if stalled { Stop::NoImprovement } else { last.then_some(Stop::StepLimit)? };
-        Some(if grown(ENDED_WORSE) { Stop::Diverged } else { stop })
+        Some(if climbing || grown(ENDED_WORSE) { Stop::Diverged } else { stop })
     }
 }

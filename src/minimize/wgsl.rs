@@ -33,12 +33,14 @@ impl WgslObjective {
     /// Compiles `wgsl`, with `seed` for `random`. Each slice of `data` needs `STORAGE`.
     pub async fn seeded_async(gpu: &Gpu, wgsl: &str, data: &[BufferSlice<'_>], seed: u64) -> Result<Self> {
         let resources = &gpu.resources;
-        if let Some(index) = data
-            .iter()
-            .position(|slice| slice.size() == 0 || !slice.buffer().usage().contains(BufferUsages::STORAGE))
-        {
+        let alignment = resources.limits.min_storage_buffer_offset_alignment.into();
+        if let Some(index) = data.iter().position(|slice| {
+            slice.size() == 0
+                || !slice.offset().is_multiple_of(alignment)
+                || !slice.buffer().usage().contains(BufferUsages::STORAGE)
+        }) {
             return Err(Error::Setting(format!(
-                "data buffer {index} must have `BufferUsages::STORAGE` and not be empty"
+                "data buffer {index} must have `BufferUsages::STORAGE`, start on a multiple of {alignment} bytes, and not be empty"
             )));
         }
         // Mesa's software drivers silently end an invocation's loops after 65,535 turns in all, so
@@ -54,7 +56,7 @@ impl WgslObjective {
             files!("scramble", "minimize/sum", "reduce", "minimize/objective")
         );
         let module = resources.checked_module("the objective", own, &source).await?;
-        resources.caught(|| {
+        let objective = resources.caught(|| {
             let layout =
                 resources.layout((0..).zip([Access::Read, Access::Read, Access::Write, Access::Write]));
             let data_layout = resources.layout((0..).zip(data.iter().map(|_| Access::Read)));
@@ -65,6 +67,10 @@ impl WgslObjective {
                 layout,
                 share: (workgroup_size * units).into(),
             })
+        });
+        objective.map_err(|error| {
+            let count = data.len();
+            Error::Setting(format!("the objective must declare its {count} data buffers as `@group(1) @binding(n) var<storage, read>`, with n from 0. {error}"))
         })
     }
 

@@ -13,7 +13,7 @@ struct Summing {
     source: usize,
 }
 
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 6] = [
     "// fn prepare is not needed.
     fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - k.x * s.sum; }",
     "fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - k.x * s.sum * 1.001; }",
@@ -25,6 +25,7 @@ const SOURCES: [&str; 5] = [
         return x - k.x * g
     }",
     "fn apply() {}",
+    "fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - 0.1 * s.sum; }",
 ];
 
 impl Rule for Summing {
@@ -35,7 +36,7 @@ impl Rule for Summing {
     #[inline(always)]
     fn update<N: Number>(&self, [lr, ..]: [f64; 4], x: N, g: N, [sum, ..]: &mut [N; MAX_STATE]) -> N {
         *sum = *sum + g;
-        x - *sum * lr
+        x - *sum * if self.source == 5 { 0.1 } else { lr }
     }
 }
 
@@ -68,4 +69,9 @@ fn wgsl_that_does_not_compile_names_the_users_line() {
         assert_eq!((name.as_str(), line), ("Summing", expected_line));
         assert!(message.contains(word), "{message}");
     }
+}
+
+#[test]
+fn twins_that_both_ignore_the_schedule_are_caught() {
+    assert_refused(check_rule(gpu(), Summing { source: 5 }), &["Summing", "lr_factor"]);
 }

@@ -70,7 +70,10 @@ fn many_tensors_take_few_dispatches() {
     let mut params = Params::new();
     (0..1000).for_each(|index| _ = params.add(index.to_string(), 64 + index * 4, Dtype::F32));
     let dispatches = |packing| {
-        block_on(Rig::new(Place::Gpu(gpu()), adam().into(), &params, None, packing)).unwrap().step().unwrap()
+        let mut rig = block_on(Rig::new(Place::Gpu(gpu()), adam().into(), &params, None, packing)).unwrap();
+        let count = rig.step().unwrap();
+        assert_eq!(block_on(rig.report()).unwrap().steps_taken, 1);
+        count
     };
     assert_eq!(
         [Packing::Packed { gap: 0 }, Packing::Shared { gap: 0 }, Packing::Separate].map(dispatches),

@@ -68,7 +68,7 @@ fn each_condition_stops_a_run() {
 
 #[test]
 fn divergence_is_reported_whether_fast_or_slow() {
-    for lr in [1e6, 2.5, 2.005] {
+    for lr in [1e6, 2.5, 2.005, 2.001] {
         for (outcome, x) in on_both(|| descent(lr)) {
             assert!(outcome.stop == Stop::Diverged && x.is_finite(), "{lr}: {:?}", outcome.stop);
         }

@@ -61,3 +61,14 @@ fn misuse_is_refused() {
     assert_refused(gpu().optimizer(adam(), &vector, &vector), &["overlap"]);
     assert_refused(gpu().zeros(u64::MAX, Dtype::F32), &["at most"]);
 }
+
+#[test]
+fn a_vector_from_another_gpu_is_refused() {
+    let [(first, own), (_second, foreign)] = [(); 2].map(|()| {
+        let gpu = fusestep::Gpu::new().unwrap();
+        let vectors = [(); 2].map(|()| gpu.vector(&[1.0f32; 4]).unwrap());
+        (gpu, vectors)
+    });
+    assert_refused(first.optimizer(adam(), &foreign[0], &foreign[1]), &["Device"]);
+    assert_eq!(own[0].to_vec::<f32>().unwrap(), [1.0; 4]);
+}

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,7 +58,9 @@ def steps(optimizer: torch.optim.Optimizer, params: Params, numbers: range) -> N
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_a_run_moves_to_fusestep_and_back_along_the_same_path(name: str, options: dict[str, Any], tmp_path: Path) -> None:
+def test_a_run_moves_to_fusestep_and_back_along_the_same_path(
+    name: str, options: dict[str, Any], tmp_path: Path
+) -> None:
     straight, expected = make(name, options)
     steps(straight, expected, range(4))
     to_checkpoint(straight, expected, tmp_path / "out")
@@ -126,3 +129,33 @@ def test_the_peer_script_times_both_sides() -> None:
     nesterov, lion = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
     assert set(nesterov["torch_ms"]) == {"fused", "foreach"}
     assert "torch_ms" not in lion
+
+
+def test_a_small_learning_rate_replays_and_a_group_may_have_a_name(tmp_path: Path) -> None:
+    params = {"w": torch.ones(100)}
+    optimizer = torch.optim.AdamW([{"params": [params["w"]], "name": "all"}], lr=1e-5)
+    recorder = Recorder(optimizer, params)
+    steps(optimizer, params, range(20))
+    recorder.save(tmp_path / "run")
+    assert "within the tolerance" in replay(tmp_path / "run")
+
+
+def test_steps_that_the_recorder_cannot_see_are_refused(tmp_path: Path) -> None:
+    optimizer, params = make("SGD", {})
+    recorder = Recorder(optimizer, params)
+    steps(optimizer, params, range(2))
+    with pytest.raises(ValueError, match="closure"):
+        optimizer.step(lambda: 0.0)
+    params["late"] += 1
+    with pytest.raises(ValueError, match="present weights"):
+        recorder.save(tmp_path / "run")
+
+
+def test_a_checkpoint_keeps_the_base_rate_apart_from_the_schedule(tmp_path: Path) -> None:
+    optimizer, params = make("Adam", {})
+    torch.optim.lr_scheduler.LinearLR(optimizer, 0.25)
+    to_checkpoint(optimizer, params, tmp_path / "run")
+    with safe_open(tmp_path / "run", "pt") as file:
+        settings = json.loads(file.metadata()["fusestep"])["optimizers"][0]["settings"]
+    rates = [group["options"]["lr"] for group in settings["groups"]]
+    assert [*rates, settings["lr_factor"]] == pytest.approx([0.05, 0.02, 0.25])

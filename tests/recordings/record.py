@@ -73,7 +73,10 @@ def with_torch(run: Run, start: Tensors, gradients: Tensors) -> Tensors:
         for name, param in params.items():
             absent = step in run.get("absent", {}).get(name, [])
             param.grad = None if absent else gradients[name][step % ROWS].double() / run.get("loss_scale", 1)
-        if "max_grad_norm" in run and not torch.nn.utils.clip_grad_norm_(params.values(), run["max_grad_norm"]).isfinite():
+        if (
+            "max_grad_norm" in run
+            and not torch.nn.utils.clip_grad_norm_(params.values(), run["max_grad_norm"]).isfinite()
+        ):
             continue
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * run.get("lr_factors", [1.0] * run["steps"])[step]
@@ -126,7 +129,9 @@ def schedules() -> dict[str, list[float]]:
         "equal_restarts": lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 9),
         "one_cycle": lambda o: lr_scheduler.OneCycleLR(o, 1.0, total_steps=40, cycle_momentum=False),
         "warm_cosine": warm_cosine,
-        "plateau": lambda o: lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=2, threshold=0.05, cooldown=3, min_lr=0.1),
+        "plateau": lambda o: lr_scheduler.ReduceLROnPlateau(
+            o, factor=0.5, patience=2, threshold=0.05, cooldown=3, min_lr=0.1
+        ),
     }
     losses = [1 / (1 + min(step, 12)) + 0.01 * math.sin(step) for step in range(40)]
     rates: dict[str, list[float]] = {"plateau_losses": losses}

@@ -107,7 +107,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
                 TensorView::new(tensor.view.dtype(), tensor.view.shape().to_vec(), bytes)?,
             ))
         });
-        safetensors::serialize_to_file(views.collect::<Result<Vec<_>>>()?, None, out)
+        std::fs::write(out, safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?)
             .with_context(|| format!("cannot write {}", out.display()))?;
     }
 
@@ -118,7 +118,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         report.steps_taken, report.steps_skipped, report.non_finite
     ))?;
     if args.load.is_some() || recording.tensors.iter().all(|tensor| tensor.expected.is_none()) {
-        return Ok(output::line("There is no expected result to compare with.")?);
+        return Ok(output::line("Nothing is compared: that takes `expected/` tensors, and no `--load`.")?);
     }
     let error = (errors / f64::max(changes, f64::MIN_POSITIVE)).sqrt();
     output::line(format_args!("error {error:.3e}"))?;

@@ -29,7 +29,8 @@ fn named<T: std::fmt::Display + Copy>(text: &str, choices: [T; 3]) -> Result<T, 
 }
 
 pub fn dtype(text: &str) -> Result<Dtype, String> {
-    named(text, [Dtype::F32, Dtype::Bf16, Dtype::F16])
+    let short = text.to_lowercase().replace("float", "f").replace("fp", "f");
+    named(&short, [Dtype::F32, Dtype::Bf16, Dtype::F16])
 }
 
 pub fn state(text: &str) -> Result<StateFormat, String> {

@@ -25,7 +25,7 @@ enum Device {
 /// Flags that take a list take it with commas; every combination is run.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to run [default: both]
+    /// Where to run [default: gpu,cpu]
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     device: Vec<Device>,
 
