@@ -69,11 +69,11 @@ impl<R: Rule> Case<R> {
     /// also held, element by element, to the CPU, which draws the same noise.
     pub async fn run(&self, place: Place<'_>) -> Result<(f64, Rig<R>)> {
         let plan = Plan::new(&self.config, &self.params)?;
-        let mut rig = self.take_steps(place).await?;
-        let mut reference = self.take_steps(Place::PeriodicReference(PERIOD)).await?;
+        let mut rig = self.take_steps(place, None).await?;
+        let mut reference = self.take_steps(Place::PeriodicReference(PERIOD), None).await?;
         let noisy = plan.format != StateFormat::Full;
         let mut twin = match place {
-            Place::Gpu(_) if noisy && self.thorough => Some(self.take_steps(Place::Cpu).await?),
+            Place::Gpu(_) if noisy && self.thorough => Some(self.take_steps(Place::Cpu, None).await?),
             _ => None,
         };
         let mismatch = |what: String| Error::Mismatch(format!("{}: {what}", self.name));
@@ -88,21 +88,29 @@ impl<R: Rule> Case<R> {
         let mut weights_error = 0.0;
         for array in arrays {
             let close = Tolerance { of_change: 2e-4, of_value: 1e-7 * f64::from(self.steps + 8) };
-            let difference = self.compare(&plan, array, &mut rig, &mut reference, close).await?;
             let overall = Tolerance {
                 of_change: 0.3,
                 of_value: coarsest_rounding(&plan) * f64::from(self.steps).sqrt(),
             };
-            if let Some(outlier) =
-                difference.first_outlier.as_ref().filter(|_| !(noisy && difference.within_overall(overall)))
-            {
+            // A few stochastically rounded means can all lie near 0, so they are no sample.
+            let too_few = |difference: &Difference| matches!(array, Array::State(_)) && difference.count < 32;
+            let fails = |difference: &Difference| {
+                difference.first_outlier.is_some()
+                    && !(noisy && (too_few(difference) || difference.within_overall(overall)))
+            };
+            let mut difference = self.compare(&plan, array, &mut rig, &mut reference, &mut [], close).await?;
+            if fails(&difference) {
+                let mut nudged = self.nudged_references(if noisy { 0.02 } else { 1e-5 }).await?;
+                difference = self.compare(&plan, array, &mut rig, &mut reference, &mut nudged, close).await?;
+            }
+            if let Some(outlier) = difference.first_outlier.as_ref().filter(|_| fails(&difference)) {
                 return Err(mismatch(format!(
                     "{array}: {outlier} as in the reference; the error is {:.1e}",
                     difference.relative()
                 )));
             }
             if let Some(twin) = &mut twin
-                && let difference = self.compare(&plan, array, &mut rig, twin, close).await?
+                && let difference = self.compare(&plan, array, &mut rig, twin, &mut [], close).await?
                 && !difference.mostly_within()
             {
                 return Err(mismatch(format!(
@@ -161,14 +169,36 @@ impl<R: Rule> Case<R> {
         values
     }
 
-    async fn take_steps(&self, place: Place<'_>) -> Result<Rig<R>> {
-        let mut rig = Rig::new(place, self.config.clone(), &self.params, self.guard, self.packing).await?;
+    /// References whose gradients are off by the share `size`. Where terms cancel before a sign or
+    /// a quotient is taken, rounding alone can change a whole step, and these show where.
+    async fn nudged_references(&self, size: f32) -> Result<Vec<Rig<R>>> {
+        let mut references = Vec::new();
+        for nudge in [[size, size], [-size, -size], [size, -size], [-size, size]] {
+            references.push(self.take_steps(Place::PeriodicReference(PERIOD), Some(nudge)).await?);
+        }
+        Ok(references)
+    }
+
+    /// `nudge` changes the gradients of even and of odd steps, after they are rounded to their type.
+    async fn take_steps(&self, place: Place<'_>, nudge: Option<[f32; 2]>) -> Result<Rig<R>> {
+        let mut params = self.params.clone();
+        params.list.iter_mut().filter(|_| nudge.is_some()).for_each(|param| param.gradient = Dtype::F32);
+        let mut rig = Rig::new(place, self.config.clone(), &params, self.guard, self.packing).await?;
         for (tensor, id) in self.params.ids().enumerate() {
             rig.set_weights(id, &self.pattern(tensor, 0)).await?;
         }
         for step in 0..self.steps {
             for (tensor, id) in self.params.ids().enumerate() {
-                rig.set_gradient(id, &self.pattern(tensor, step + 1)).await?;
+                let (mut gradient, dtype) =
+                    (self.pattern(tensor, step + 1), self.params.list[tensor].gradient);
+                if let Some(nudge) = nudge {
+                    gradient = dtype
+                        .decode(&dtype.encode(&gradient))
+                        .iter()
+                        .map(|g| g + g * nudge[step as usize % 2])
+                        .collect();
+                }
+                rig.set_gradient(id, &gradient).await?;
             }
             let present =
                 |(tensor, _): &(u32, ParamId)| !self.awkward || step >= 2 || (tensor + step) % 3 != 2;
@@ -194,6 +224,7 @@ impl<R: Rule> Case<R> {
         array: Array,
         rig: &mut Rig<R>,
         standard: &mut Rig<R>,
+        nudged: &mut [Rig<R>],
         tolerance: Tolerance,
     ) -> Result<Difference> {
         let has = |tensor: usize| {
@@ -230,7 +261,16 @@ impl<R: Rule> Case<R> {
                     array.read(standard, id, range.clone()).await?,
                     array.read(rig, id, range.clone()).await?,
                 );
+                let mut slack = vec![0.0f64; expected.len()];
+                for reference in &mut *nudged {
+                    let shifts = std::iter::zip(array.read(reference, id, range.clone()).await?, &expected);
+                    slack
+                        .iter_mut()
+                        .zip(shifts)
+                        .for_each(|(slack, (a, b))| *slack = slack.max(1.1 * (a - b).abs()));
+                }
                 let run = Run {
+                    slack: &slack,
                     tensor: &param.name,
                     first: range.start,
                     start: &start(tensor, &range),

@@ -1,9 +1,12 @@
 use std::iter::zip;
 
+/// Above the floor of a compact mean square, which stands for 0.
+const NEGLIGIBLE: f64 = 1e-30;
+
 /// How far one array of results is from what was expected, gathered a run of elements at a time.
 #[derive(Default)]
 pub(super) struct Difference {
-    count: u64,
+    pub count: u64,
     /// Sums of squares: of the errors, of what they are measured against, and of the values.
     errors: f64,
     scales: f64,
@@ -28,6 +31,8 @@ pub(super) struct Run<'a> {
     pub start: &'a [f64],
     pub expected: &'a [f64],
     pub actual: &'a [f64],
+    /// How much of each error is the fault of the data, and does not count.
+    pub slack: &'a [f64],
 }
 
 impl Difference {
@@ -36,12 +41,16 @@ impl Difference {
         for (index, (start, (expected, actual))) in
             zip(run.first.., zip(run.start, zip(run.expected, run.actual)))
         {
-            let (error, size) = ((actual - expected).abs(), expected.abs().max(start.abs()));
+            let (error, slack) = ((actual - expected).abs(), run.slack[(index - run.first) as usize]);
+            let (error, size) =
+                (if error < slack { 0.0 } else { error - slack }, expected.abs().max(start.abs()));
             self.count += 1;
             self.errors += error * error;
             self.scales += (expected - start) * (expected - start);
             self.values += size * size;
-            if error.is_nan() || error > tolerance.of_change * largest_change + tolerance.of_value * size {
+            if error.is_nan()
+                || error > tolerance.of_change * largest_change + tolerance.of_value * size + NEGLIGIBLE
+            {
                 self.outliers += 1;
                 self.first_outlier.get_or_insert_with(|| {
                     format!("element {index} of `{}` is {actual:e}, not {expected:e}", run.tensor)

@@ -96,3 +96,20 @@ fn the_number_of_threads_does_not_change_the_bits() {
     });
     assert_eq!(one, many);
 }
+
+/// Rewriting a neighbour's bytes with their old values shows only as a race, so neighbours in memory
+/// are far apart in the dispatch, where different threads run them at once.
+#[test]
+fn tensors_that_touch_do_not_race() {
+    let (gpu, mut params) = (gpu(), Params::new());
+    let ids: Vec<_> = (0..4000).map(|index| params.add(index.to_string(), 1, Dtype::F32)).collect();
+    let (weights, gradient) = (buffer(gpu, &[0.0; 4000]), buffer(gpu, &[1.0]));
+    let mut sgd =
+        Optimizer::new(gpu.device(), fusestep::Sgd { lr: 1.0, ..Default::default() }, &params).unwrap();
+    let tensor = |(index, &id): (u64, &_)| {
+        (id, weights.slice((index % 2000 * 2 + index / 2000) * 4..).slice(..4), &gradient)
+    };
+    let binding = sgd.bind((0..).zip(&ids).map(tensor)).unwrap();
+    gpu.submit(|encoder| (0..500).try_for_each(|_| sgd.step(encoder, &binding))).unwrap();
+    assert_close(&contents(gpu, weights.slice(..)), &[-500.0; 4000], 0.0);
+}
