@@ -21,7 +21,7 @@ from torch_peer import Peer, Row, eager, fusestep_lines, markdown, table
 MODELS = "--model gpt2,resnet50,minilm"
 
 
-def sections(device: str, software: bool) -> Iterator[tuple[str, list[str]]]:
+def sections(device: str, software: bool, methods: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Each section's title and `bench` flags. The odd sizes are primes that nothing was tuned to."""
     large = "64M" if device == "cpu" else "4M" if software else "1G"
     sizes = "1K,16381,131071,1M,8388593" + ("" if software else ",64M") + (",268435399,1G" if large == "1G" else "")
@@ -32,8 +32,8 @@ def sections(device: str, software: bool) -> Iterator[tuple[str, list[str]]]:
         shapes = "--workgroup 8,64,256 --units 1,64" if software else "--workgroup 64,128,256,512 --units 1,2,4"
         compact = [] if software else [f"--size {large} --weights bf16 --state compact {shapes}"]
         yield "Launch shapes", [f"--size {large} {shapes}", *compact]
-    yield "Sizes", [f"--size {sizes}"]
-    yield "Methods", [f"--size {large} --method all"]
+    yield "Sizes", [f"--size {size}" for size in sizes.split(",")]
+    yield "Methods", [f"--size {large} --method {method}" for method in methods]
     formats = f"--size {large} --weights f32,bf16,f16 --state full,compact,minimal"
     yield "Formats", [formats, f"--size {large} --weights f32,bf16 --state full,compact --clip"]
     tensors = [
@@ -84,14 +84,15 @@ def main() -> None:
     check = subprocess.run([binary, "check"], stdout=subprocess.PIPE, text=True, check=True).stdout
     text = ["### Check", check.replace("\n|", "\n\n|", 1).strip()]
     overheads = fusestep_lines(binary, ["overheads", "--folder", str(arguments.out)])
+    methods = [row["method"] for row in fusestep_lines(binary, ["bench", "--device=cpu", "--size=1", "--method=all"])]
     results: dict[str, list[Row]] = {}
     for device in arguments.device or ["gpu", "cpu"]:
         (probe,) = fusestep_lines(binary, ["bench", "--device", device, "--size", "1K"])
         text.append(f"### {probe['adapter']}{', a software adapter' if probe['software'] else ''}")
-        for title, runs in sections(device, probe["software"]):
+        for title, runs in sections(device, probe["software"], methods):
             print(f"{time.monotonic() - began:4.0f} s  {device}: {title}", flush=True)
             peer = Peer(compiled=title == "Methods")
-            # Each row's peer is timed straight after it, since a shared machine's speed drifts.
+            # Each run's peer is timed straight after it, since a shared machine's speed drifts.
             rows = [
                 peer.add(row)
                 for run in runs

@@ -78,6 +78,8 @@ impl Task<'_> {
             }
         }
         if self.len() > 0 {
+            // Wide state makes a block wait longer for memory, and so is better in shorter ones.
+            let block_len = if self.layout.bytes() > 4 { CODED_BLOCK / 2 } else { CODED_BLOCK };
             let zeros = [0.0; CODED_BLOCK];
             let mut decoded = Decoded {
                 weights: zeros,
@@ -85,7 +87,7 @@ impl Task<'_> {
                 state: [zeros; MAX_STATE],
                 remainders: [0; CODED_BLOCK],
             };
-            dispatch!(Level::new(), _ => while let Some(block) = self.split_off(CODED_BLOCK) {
+            dispatch!(Level::new(), _ => while let Some(block) = self.split_off(block_len) {
                 block.run_coded(&mut decoded, &mut faults);
                 refused += faults.refused.drain(..).len();
             });
