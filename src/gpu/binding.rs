@@ -3,7 +3,8 @@ use std::sync::OnceLock;
 use wgpu::{BindGroup, Buffer, BufferSlice, BufferUsages};
 
 use super::batch::{Batch, Packer};
-use super::device::{ALIGNMENT, Dispatch, Resources};
+use super::device::{ALIGNMENT, Resources};
+use super::dispatch::Dispatch;
 use super::engine::Engine;
 use super::layouts::{self, Job, Partial};
 use super::segments::Segments;

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferUsages, ComputePipeline};
 
 use super::arena::{Arena, Placement};
-use super::device::{Access, Cached, Resources};
+use super::device::{Access, Resources};
+use super::dispatch::Cached;
 use super::kernels::{Kernels, SPARE_BYTES};
 use super::source::Subject;
 use super::{layouts, source};

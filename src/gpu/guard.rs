@@ -4,7 +4,8 @@ use wgpu::{
 };
 
 use super::binding::Norm;
-use super::device::{Access, Cached, Dispatch, Resources, begin_pass};
+use super::device::{Access, Resources};
+use super::dispatch::{Cached, Dispatch, begin_pass};
 use super::engine::Engine;
 use super::source::{self, HARDWARE_NORM};
 use super::transfer::Transfer;

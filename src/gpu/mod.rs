@@ -4,6 +4,7 @@ mod arena;
 mod batch;
 mod binding;
 mod device;
+mod dispatch;
 mod engine;
 mod guard;
 mod kernels;
@@ -20,7 +21,8 @@ mod transfer;
 mod vector;
 
 pub use binding::Binding;
-pub(crate) use device::{Access, Dispatch, begin_pass};
+pub(crate) use device::Access;
+pub(crate) use dispatch::{Dispatch, begin_pass};
 pub use guard::{Guard, Part};
 pub use optimizer::Optimizer;
 pub use readback::Readback;

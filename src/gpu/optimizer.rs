@@ -1,6 +1,7 @@
 use wgpu::{BufferSlice, BufferUsages, CommandEncoder};
 
-use super::device::{Cached, Resources, begin_pass};
+use super::device::Resources;
+use super::dispatch::{Cached, begin_pass};
 use super::engine::Engine;
 use super::place::GpuPlace;
 use super::segments::Segments;
