@@ -57,7 +57,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
                 *zip(*peer, strict=True), "x--", color=line.get_color(), label=f"PyTorch, {rows[0]['device'].upper()}"
             )
     sizes.set(title="One AdamW step", xlabel="parameters", ylabel="ms")
-    sizes.legend()
+    sizes.legend(loc="upper left", fontsize="x-small")
     for rows in (rows for title, rows in results.items() if title.endswith("Methods")):
         if ratios := {row["method"]: best[1] / row["ms"] for row in rows if (best := eager(row))}:
             methods.plot(
@@ -65,7 +65,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
             )
     methods.axvline(1, color="grey")
     methods.set(title="Speed-up over PyTorch's fastest eager mode", xlim=0)
-    methods.legend(loc="lower right")
+    methods.legend(loc="lower right", fontsize="x-small")
     figure.savefig(path, metadata={"Date": None})
 
 
