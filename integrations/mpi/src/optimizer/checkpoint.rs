@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fusestep::{Rule, checkpoint};
 
-use super::{Faults, Optimizer};
+use super::Optimizer;
 use crate::job::Call;
 use crate::{Error, Result};
 
