@@ -2,6 +2,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
+use web_time::Instant;
 use wgpu::{
     Buffer, BufferAsyncError, BufferSlice, BufferUsages, CommandEncoder, MapMode, PollType, SubmissionIndex,
 };
@@ -10,7 +11,7 @@ use super::device::{Resources, lost};
 use crate::{Error, Result};
 
 /// How long a wait holds its own thread, before it leaves the waiting to another.
-const BRIEF: Duration = Duration::from_millis(2);
+const BRIEF: Duration = Duration::from_micros(500);
 
 /// How often a wait finds the device idle before it gives up, after some 4 s: nothing was submitted.
 const IDLE_TURNS: u32 = 2000;
@@ -21,6 +22,7 @@ pub(super) struct Mapping {
     pub buffer: Buffer,
     receiver: OneshotReceiver<Result<(), BufferAsyncError>>,
     /// What to wait for; `None` stands for the latest submission.
+    #[cfg_attr(target_family = "wasm", allow(dead_code, reason = "a browser cannot wait"))]
     pub submission: Option<SubmissionIndex>,
     mapped: bool,
 }
@@ -57,9 +59,16 @@ impl Mapping {
             let message = self.receiver.receive().await;
             return self.received(message);
         }
-        let mut idle = 0;
+        let (started, mut idle) = (Instant::now(), 0);
         while !self.is_mapped()? {
-            self.poll_until_done().await?;
+            // Not a wait with a timeout: wgpu 30 can panic if one expires while another thread polls.
+            if started.elapsed() < BRIEF {
+                self.device.poll(PollType::Poll).map_err(Error::device)?;
+                std::thread::yield_now();
+                continue;
+            }
+            #[cfg(not(target_family = "wasm"))]
+            self.wait_on_a_thread().await?;
             if self.is_mapped()? {
                 break;
             }
@@ -68,24 +77,18 @@ impl Mapping {
             }
             // Another thread's poll may be about to run the callback.
             idle += 1;
-            std::thread::sleep(BRIEF.min(Duration::from_micros(10) * idle));
+            std::thread::sleep(Duration::from_micros(10) * idle.min(200));
             yield_now().await;
         }
         Ok(())
     }
 
-    async fn poll_until_done(&self) -> Result<()> {
-        let until = |timeout| PollType::Wait { submission_index: self.submission.clone(), timeout };
-        let result = match self.device.poll(until(Some(BRIEF))) {
-            #[cfg(not(target_family = "wasm"))]
-            Err(wgpu::PollError::Timeout) => {
-                let ((sender, receiver), device, done) =
-                    (oneshot_channel(), self.device.clone(), until(None));
-                std::thread::Builder::new().spawn(move || sender.send(device.poll(done)))?;
-                receiver.receive().await.ok_or_else(|| lost("the driver failed during a wait"))?
-            }
-            result => result,
-        };
+    #[cfg(not(target_family = "wasm"))]
+    async fn wait_on_a_thread(&self) -> Result<()> {
+        let ((sender, receiver), device) = (oneshot_channel(), self.device.clone());
+        let done = PollType::Wait { submission_index: self.submission.clone(), timeout: None };
+        std::thread::Builder::new().spawn(move || sender.send(device.poll(done)))?;
+        let result = receiver.receive().await.ok_or_else(|| lost("the driver failed during a wait"))?;
         result.map(drop).map_err(Error::device)
     }
 }

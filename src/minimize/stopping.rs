@@ -50,16 +50,18 @@ impl Stopping {
         let loss = (!seen.losses.is_empty())
             .then(|| self.sign * seen.losses.iter().sum::<f64>() / seen.losses.len() as f64);
         let (first_loss, first_norm) = *self.start.get_or_insert((loss, norm));
+        // A run that has overshot and come back has a bad mean, but has not diverged.
+        let lasting = loss.zip(seen.losses.last()).map(|(mean, last)| mean.min(self.sign * last));
         let grown = |factor: f64| {
             norm > factor * first_norm
                 && first_norm > 0.0
-                && loss.zip(first_loss).is_none_or(|(now, first)| now > first)
+                && lasting.zip(first_loss).is_none_or(|(now, first)| now > first)
         };
 
         // A mini-batch's loss can double by chance, but is then seldom also the worst so far.
         let climbing =
-            loss.zip(first_loss).is_some_and(|(now, first)| now > self.worst && now > first + first.abs());
-        self.worst = self.worst.max(loss.unwrap_or(f64::MIN));
+            lasting.zip(first_loss).is_some_and(|(now, first)| now > self.worst && now > first + first.abs());
+        self.worst = self.worst.max(lasting.unwrap_or(f64::MIN));
 
         if seen.refused || !norm.is_finite() || loss.is_some_and(|loss| !loss.is_finite()) || grown(BLOWN_UP)
         {

@@ -150,3 +150,12 @@ fn an_objective_that_does_not_compile_names_its_line() {
         &["line 2", "`y`"],
     );
 }
+
+#[test]
+fn a_run_that_overshoots_and_recovers_has_not_diverged() {
+    for (outcome, x) in
+        on_both(|| descent(0.5).schedule(|step| if step == 0 { 200.0 } else { 1.0 }).steps(40))
+    {
+        assert!(outcome.stop == Stop::StepLimit && x.abs() < 1e-6, "{:?}", outcome.stop);
+    }
+}
