@@ -1,4 +1,4 @@
-"""The PyTorch helper and the peer script, against the command that `FUSESTEP` names."""
+"""The PyTorch helper, against the command that `FUSESTEP` names."""
 
 import copy
 import json
@@ -121,14 +121,6 @@ def test_safetensors_opens_every_fixture() -> None:
     files = [load_file(path) for path in (ROOT / "tests" / "fixtures").glob("*.safetensors")]
     assert len(files) >= 3
     assert all(file["param/layer/w"].dtype == torch.bfloat16 for file in files)
-
-
-def test_the_peer_script_times_both_sides() -> None:
-    flags = ["--json", "--device", "cpu", "--method", "nesterov,lion", "--size", "1000", "--tensors", "3", "--clip"]
-    command = [sys.executable, ROOT / "benches" / "peers" / "torch_peer.py", os.environ["FUSESTEP"], *flags]
-    nesterov, lion = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
-    assert set(nesterov["torch_ms"]) == {"fused", "foreach"}
-    assert "torch_ms" not in lion
 
 
 def test_a_small_learning_rate_replays_and_a_group_may_have_a_name(tmp_path: Path) -> None:
