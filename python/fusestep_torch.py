@@ -227,8 +227,8 @@ def from_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path
     kind = type(optimizer).__name__
     with safe_open(path, "pt") as file:
         manifest = json.loads((file.metadata() or {}).get("fusestep", "{}"))
-        if manifest.get("version") != 1:
-            raise ValueError(f"{path} is not a fusestep checkpoint of format version 1")
+        if manifest.get("version") not in (1, 2):
+            raise ValueError(f"{path} is not a fusestep checkpoint of format version 1 or 2")
         arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     saved = manifest["optimizers"][index]
     if saved["format"] != "full":

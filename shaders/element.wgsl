@@ -1,53 +1,75 @@
 // One element's step: what all rules share, around the rule's own `update`.
-// The Rust twin is `Step::element` in src/step.rs.
+// The Rust twins are in src/step.rs.
 
-// Just below the largest bf16, so that no format rounds a state value up to infinity.
-const STATE_LIMIT = 0x7f7effffu;
-
-fn slot_fits(slots: vec4f, slot: u32) -> bool {
-    return SLOT_BITS[slot] == 0u || within(bitcast<u32>(slots[slot]), STATE_LIMIT);
+struct Stepped {
+    x: f32,
+    slots: vec4f,
 }
 
-// The elements that this invocation has left as they were, and those whose gradients it has clamped.
-var<private> refused: u32;
-var<private> clamped: u32;
+fn stored_gradient(i: u32) -> u32 {
+    return entry(GRADIENTS_AT, dtype_bits(GRADIENT_DTYPE), i);
+}
 
-fn step_element(record: Record, i: u32, len: u32) {
-    if i >= len {
-        return;
+// Applies the rule to element `i`, whose gradient is `scaled`, and puts the outcome in the results.
+fn step_element(record: Record, i: u32, scaled: f32) -> Stepped {
+    var g = scaled;
+    if CLAMPS {
+        g = clamp(g, -record.max_value, record.max_value);
     }
-    let raw = value_bits(GRADIENT_DTYPE, GRADIENTS_AT, i);
-    var g = bitcast<f32>(raw) * record.scale;
-    if GUARDED {
-        g = clamp(ldexp(bitcast<f32>(raw), record.exponent) * record.scale, -record.max_value, record.max_value);
-    }
-    let before = decode_weight(i);
-    var x = before;
+    var x = decode_weight(i);
     if DECOUPLED {
         x -= x * record.weight_decay;
     } else {
         g += x * record.weight_decay;
     }
-    let too_large = PACKED_MOMENTS && abs(g) > MOMENTS_GRADIENT_LIMIT;
-    if PACKED_MOMENTS {
-        g = clamp(g, -MOMENTS_GRADIENT_LIMIT, MOMENTS_GRADIENT_LIMIT);
-    }
-
-    var state = to_state(decode_state(i, record.ratio_scales.x));
+    var state = to_state(decode_state(i));
     x = update(record.hyper, record.k, x, g, &state);
-    let slots = from_state(state);
-    let fits = slot_fits(slots, 0u) & slot_fits(slots, 1u) & slot_fits(slots, 2u) & slot_fits(slots, 3u);
-    let accepted = within(raw, record.gradient_limit) & within(bitcast<u32>(x), WEIGHT_LIMIT) & fits;
-    refused += u32(!accepted);
-    clamped += u32(accepted & too_large);
+    encode_weight(i, x);
+    encode_state(i, from_state(state));
+    skip_noise(1u);
+    return Stepped(x, from_state(state));
+}
 
+fn follow(record: Record, i: u32, x: f32) {
     if AVERAGED {
-        let rate = Decay(0.0, record.average_rate, 0.0);
-        let average = moving_average(bitcast<f32>(words[AVERAGE_AT + i]), select(before, x, accepted), rate);
-        words[AVERAGE_AT + i] = bitcast<u32>(average);
+        let average = bitcast<f32>(entry(AVERAGE_AT, 32u, i));
+        put_entry(AVERAGE_AT, 32u, i, bitcast<u32>(moving_average(average, x, Decay(0.0, record.average_rate, 0.0))));
     }
-    if accepted {
-        encode_weight(i, x);
-        encode_state(i, slots, record.ratio_scales.y);
+}
+
+// Steps element `i` with no test, and adds its sizes to `risk`, each weighted by how near its
+// limit is. The sum carries any NaN or infinity, so one test of it serves a whole unit.
+fn step_ordinarily(record: Record, i: u32, risk: ptr<function, f32>) {
+    let raw = from_wide(GRADIENT_DTYPE, stored_gradient(i));
+    let stepped = step_element(record, i, raw * record.scale);
+    follow(record, i, stepped.x);
+    *risk = fma(abs(raw), record.gradient_risk, *risk);
+    if WEIGHT_DTYPE == DTYPE_F16 {
+        *risk = fma(abs(decode_weight(i)) + abs(stepped.x), RISK_LIMIT / 0x1p15f, *risk);
+    } else {
+        *risk += abs(stepped.x);
     }
+    if STORED.x { *risk += abs(stepped.slots.x); }
+    if STORED.y { *risk += abs(stepped.slots.y); }
+    if STORED.z { *risk += abs(stepped.slots.z); }
+    if STORED.w { *risk += abs(stepped.slots.w); }
+}
+
+// Steps entry 0 if it is `present` and passes every test, and rotates the next one into its place.
+// Returns whether it was refused.
+fn step_carefully(record: Record, present: bool) -> bool {
+    let raw = from_wide(GRADIENT_DTYPE, stored_gradient(0u));
+    let stepped = step_element(record, 0u, ldexp(raw, record.exponent) * record.scale);
+    let sizes = bitcast<vec4u>(stepped.slots) & vec4u(~SIGN);
+    let accepted = is_finite(GRADIENT_DTYPE, stored_gradient(0u))
+        & is_finite(WEIGHT_DTYPE, stored_weight(0u))
+        & within(bitcast<u32>(raw), record.gradient_limit)
+        & within(bitcast<u32>(stepped.x), WEIGHT_LIMIT)
+        & all(!STORED | (sizes < vec4u(STATE_LIMIT)));
+    follow(record, 0u, select(decode_weight(0u), stepped.x, accepted));
+
+    rotate_stored(present & accepted);
+    rotate(GRADIENTS_AT, dtype_bits(GRADIENT_DTYPE), false);
+    rotate(AVERAGE_AT, select(0u, 32u, AVERAGED), present);
+    return present & !accepted;
 }

@@ -98,7 +98,7 @@ fn decide() {
         let clip = scaled(settings.max_norm / divisor, -held);
         if clip.exponent < 0 {
             let scale = scaled(clip.fraction * unscale, clip.exponent);
-            verdict.exponent = max(scale.exponent, -100);
+            verdict.exponent = select(0, -100, scale.exponent < -100);
             verdict.scale = shrunk(scale.fraction, scale.exponent - verdict.exponent);
         }
     }

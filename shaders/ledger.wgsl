@@ -4,6 +4,7 @@
 // A guard's decision for one step.
 struct Verdict {
     // Gradients are multiplied by 2^exponent and then by scale, since the product may underflow.
+    // The exponent is 0 unless it would.
     scale: f32,
     exponent: i32,
     max_value: f32,
@@ -47,13 +48,13 @@ struct Guard {
 struct Counters {
     saved: vec4f,
     steps: vec2u,
-    ratio_scale: f32,
     started: u32,
+    padding: u32,
 }
 
 struct Ledger {
-    // Elements refused, then elements clamped.
-    faults: array<atomic<u32>, 4>,
+    non_finite: array<atomic<u32>, 2>,
+    padding: vec2u,
     steps_taken: vec2u,
     steps_skipped: vec2u,
     last: Verdict,

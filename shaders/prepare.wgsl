@@ -20,8 +20,6 @@ struct Group {
     weight_decay: f32,
     average_rate: f32,
     seed_key: u32,
-    ratio_unit: f32,
-    squares_decay: Decay,
     hyper: Hyper,
 }
 
@@ -40,11 +38,11 @@ fn report_step(verdict: Verdict, leads: u32) {
     } else {
         ledger.steps_skipped = incremented(ledger.steps_skipped);
     }
-    count_faults(REFUSED, verdict.non_finite * leads);
+    count_non_finite(verdict.non_finite * leads);
     ledger.last = verdict;
 }
 
-// A square overflows from 2^64 on. A step that is clipped by norm has only the check of its results.
+// A square overflows from 2^64 on.
 fn gradient_limit(verdict: Verdict) -> u32 {
     if !SQUARES_GRADIENT || verdict.max_value < 0x1p64f || verdict.exponent != 0 || verdict.scale <= 0x1p-64f {
         return LARGEST_F32;
@@ -66,21 +64,20 @@ fn prepare_tensor(tensor: Bound, verdict: Verdict) {
     let t = f32(steps.y) * 0x1p32f + f32(steps.x);
     var saved = before.saved;
     let k = prepare(group.hyper, group.lr, t, &saved);
-    let scale = ratio_scale(group.ratio_unit, group.squares_decay, t);
-    let key = tensor.noise_key + group.seed_key;
-    ledger.tensors[tensor.tensor] = Counters(saved, steps, scale, 1u);
+    let limit = gradient_limit(verdict);
+    ledger.tensors[tensor.tensor] = Counters(saved, steps, 1u, 0u);
     records[tensor.record] = Record(
         k,
-        vec2f(before.ratio_scale, scale),
-        vec2u(jumping(key, steps.x), steps.x),
         group.sign * verdict.scale,
-        verdict.exponent,
-        verdict.max_value,
-        gradient_limit(verdict),
         group.weight_decay,
-        select(group.average_rate, 1.0, before.started == 0u),
+        RISK_LIMIT / clamp(bitcast<f32>(limit), 1.0, select(RISK_LIMIT, 0x1p16f, F16_GRADIENT)),
+        select(0u, bitcast<u32>(RISK_LIMIT), verdict.exponent == 0),
+        step_noise(tensor.noise_key + group.seed_key, steps.x),
         0u,
-        key,
+        verdict.max_value,
+        select(group.average_rate, 1.0, before.started == 0u),
+        verdict.exponent,
+        limit,
         group.hyper,
     );
 }

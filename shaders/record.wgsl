@@ -1,30 +1,31 @@
 // What prepare.wgsl leaves for step.wgsl.
 
+// A unit is ordinary while its weighted sizes add up to less than this.
+const RISK_LIMIT = 0x1p125f;
+
 // The numbers of one tensor's step. The Rust twin is `Step` in src/step.rs.
 struct Record {
     k: vec4f,
-    // The ratio scale to decode with, and the one to encode with.
-    ratio_scales: vec2f,
-    noise_steps: vec2u,
     scale: f32,
-    exponent: i32,
+    weight_decay: f32,
+    // The weight of a gradient's size in a unit's risk, and the f32 bits of the least risk that
+    // needs care. They are 0 where all units do.
+    gradient_risk: f32,
+    risk_limit: u32,
+    noise: array<vec2u, 5>,
+    skipped: u32,
     max_value: f32,
+    average_rate: f32,
+    exponent: i32,
     // The f32 bits of the largest gradient, as stored, that is accepted.
     gradient_limit: u32,
-    weight_decay: f32,
-    average_rate: f32,
-    skipped: u32,
-    noise_key: u32,
     hyper: Hyper,
 }
 
 @group(0) @binding(1) var<storage, read_write> ledger: Ledger;
 
-const REFUSED = 0u;
-const CLAMPED = 2u;
-
-fn count_faults(kind: u32, count: u32) {
-    if count != 0u && atomicAdd(&ledger.faults[kind], count) + count < count {
-        atomicAdd(&ledger.faults[kind + 1u], 1u);
+fn count_non_finite(count: u32) {
+    if count != 0u && atomicAdd(&ledger.non_finite[0], count) + count < count {
+        atomicAdd(&ledger.non_finite[1], 1u);
     }
 }

@@ -67,9 +67,11 @@ mod formats;
 #[macro_use]
 pub mod gpu;
 mod guard;
+mod lanes;
 pub mod minimize;
 mod params;
 mod plan;
+mod prefetch;
 pub mod reference;
 mod report;
 pub mod rules;

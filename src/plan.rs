@@ -1,5 +1,6 @@
 //! What every place derives from a configuration: fixed classes of tensors, and each step's numbers.
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use crate::error::{in_range, is_decay};
@@ -16,6 +17,8 @@ pub(crate) struct Plan {
     pub classes: Vec<Class>,
     /// By group.
     structures: Vec<Arc<Structure>>,
+    /// Whether the betas at construction let a compact format pack the moments.
+    packs: Vec<bool>,
     pub format: StateFormat,
     pub averaged: bool,
 }
@@ -36,9 +39,6 @@ pub(crate) struct Numbers {
     pub weight_decay: f64,
     /// The share of the new weights in their moving average.
     pub average_rate: f64,
-    /// For compact moments: the unit of the ratio, and the decay of the squares.
-    pub ratio_unit: f64,
-    pub squares_decay: f64,
     /// The fields of the WGSL struct `Hyper`, and the padding that ends it.
     pub hyper: Vec<f32>,
 }
@@ -58,23 +58,24 @@ impl Plan {
                 }
             }
         }
-        let structures: Vec<_> = config.rules().map(|rule| Arc::new(rule.declare().structure)).collect();
+        let declared: Vec<_> = config.rules().map(Rule::declare).collect();
+        let packs: Vec<_> =
+            declared.iter().map(|rule| rule.moment_decays.is_some_and(moments::fit)).collect();
+        let structures: Vec<_> = declared.into_iter().map(|rule| Arc::new(rule.structure)).collect();
         let mut classes: Vec<Class> = Vec::new();
         let mut class_of = Vec::with_capacity(group_of.len());
         for (param, &group) in params.list.iter().zip(&group_of) {
-            let structure = &structures[group];
-            let known = classes.iter().position(|class| {
-                (class.layout.weights, class.layout.gradient) == (param.weights, param.gradient)
-                    && class.structure == *structure
-            });
-            class_of.push(known.unwrap_or_else(|| {
-                let layout = Layout::new(structure, param.weights, param.gradient, config.state);
-                classes.push(Class { structure: structure.clone(), layout });
+            let structure = structures[group].clone();
+            let layout = Layout::new(&structure, param.weights, param.gradient, config.state, packs[group]);
+            let class = Class { structure, layout };
+            class_of.push(classes.iter().position(|known| *known == class).unwrap_or_else(|| {
+                classes.push(class);
                 classes.len() - 1
             }));
         }
         let (format, averaged) = (config.state, config.average_decay.is_some());
-        let plan = Self { params: params.clone(), group_of, class_of, classes, structures, format, averaged };
+        let plan =
+            Self { params: params.clone(), group_of, class_of, classes, structures, packs, format, averaged };
         plan.numbers(config)?;
         Ok(plan)
     }
@@ -122,30 +123,38 @@ impl Plan {
         let average_decay = config.average_decay.unwrap_or(0.0);
         is_decay("average_decay", average_decay)?;
 
-        let numbers = config.rules().zip(&self.structures).map(|(rule, structure)| {
-            let Declaration { structure: now, lr, weight_decay, maximize, moment_decays, mut hyper, error } =
-                rule.declare();
-            hyper.push(0.0);
-            let in_rule = |error: Error| Error::Setting(format!("{}: {error}", now.name));
-            if let Some(error) = error {
-                return Err(in_rule(error));
-            }
-            if let Some(difference) = structure.difference(&now) {
-                return Err(fixed(difference));
-            }
-            let lr = lr * config.lr_factor;
-            in_range("lr × lr_factor", lr, 0.0..=LARGEST_NUMBER).map_err(in_rule)?;
-            let compact_decays = moment_decays.filter(|_| self.format != StateFormat::Full);
-            Ok(Numbers {
-                lr,
-                sign: if maximize { -1.0 } else { 1.0 },
-                weight_decay: if now.decoupled { lr * weight_decay } else { weight_decay },
-                average_rate: 1.0 - average_decay,
-                ratio_unit: compact_decays.map_or(Ok(1.0), moments::ratio_unit).map_err(in_rule)?,
-                squares_decay: compact_decays.map_or(0.0, |(_, squares)| squares),
-                hyper,
-            })
-        });
+        let numbers =
+            config.rules().zip(zip(&self.structures, &self.packs)).map(|(rule, (structure, &packs))| {
+                let Declaration {
+                    structure: now,
+                    lr,
+                    weight_decay,
+                    maximize,
+                    moment_decays,
+                    mut hyper,
+                    error,
+                } = rule.declare();
+                hyper.push(0.0);
+                let in_rule = |error: Error| Error::Setting(format!("{}: {error}", now.name));
+                if let Some(error) = error {
+                    return Err(in_rule(error));
+                }
+                if let Some(difference) = structure.difference(&now) {
+                    return Err(fixed(difference));
+                }
+                let lr = lr * config.lr_factor;
+                in_range("lr × lr_factor", lr, 0.0..=LARGEST_NUMBER).map_err(in_rule)?;
+                if let Some(decays) = moment_decays.filter(|_| self.format != StateFormat::Full) {
+                    moments::check(decays, packs).map_err(in_rule)?;
+                }
+                Ok(Numbers {
+                    lr,
+                    sign: if maximize { -1.0 } else { 1.0 },
+                    weight_decay: if now.decoupled { lr * weight_decay } else { weight_decay },
+                    average_rate: 1.0 - average_decay,
+                    hyper,
+                })
+            });
         numbers.collect()
     }
 

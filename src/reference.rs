@@ -8,7 +8,7 @@ use std::iter::zip;
 use crate::cpu::{Guarded, Part};
 use crate::guard::Verdict;
 use crate::plan::{Numbers, Plan};
-use crate::rules::{MAX_STATE, moving_average};
+use crate::rules::MAX_STATE;
 use crate::step::{Counters, Step};
 use crate::{Config, Error, Measurement, ParamId, Params, Report, Result, Rule, StateFormat};
 
@@ -140,16 +140,16 @@ impl<R: Rule> Guarded for Pending<'_, R> {
                 Step::prepare(rule, plan.class(*index), &self.numbers[group], verdict, &mut tensor.counters);
             for ((x, &g), state) in zip(zip(weights.iter_mut(), *gradient), &mut tensor.state) {
                 let mut updated = *state;
-                let outcome = step.element(rule, *x, g, &mut updated);
-                if outcome.accepted {
-                    *x = outcome.x;
+                let stepped = step.element(rule, *x, g, &mut updated);
+                if step.accepts([*x, stepped], g, &updated) {
+                    *x = stepped;
                     *state = std::array::from_fn(|slot| if step.stored[slot] { updated[slot] } else { 0.0 });
                 } else {
                     report.non_finite += 1;
                 }
             }
             for (average, &x) in zip(&mut tensor.average, weights.iter()) {
-                *average = moving_average(*average, x, 1.0 - step.average_rate);
+                *average = step.follow(*average, x);
             }
         }
     }

@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 /// What an optimizer has done so far. Counts run from its creation and survive a checkpoint.
 ///
-/// Over the shards of one model, `non_finite` and `clamped` add up to the whole.
+/// Over the shards of one model, `non_finite` adds up to the whole.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -13,8 +13,6 @@ pub struct Report {
     /// Elements left as they were because their gradient, its square or their result was not
     /// finite. A skipped step adds the non-finite gradients of all optimizers under its guard.
     pub non_finite: u64,
-    /// Gradients cut to ±15,000, the most that compact moments hold.
-    pub clamped: u64,
     /// The last step's global L2 norm, unscaled and before clipping. `None` if that step
     /// measured no norm or was skipped.
     pub gradient_norm: Option<f64>,
@@ -24,13 +22,6 @@ pub struct Report {
 
 impl Default for Report {
     fn default() -> Self {
-        Self {
-            steps_taken: 0,
-            steps_skipped: 0,
-            non_finite: 0,
-            clamped: 0,
-            gradient_norm: None,
-            loss_scale: 1.0,
-        }
+        Self { steps_taken: 0, steps_skipped: 0, non_finite: 0, gradient_norm: None, loss_scale: 1.0 }
     }
 }

@@ -26,18 +26,8 @@ fn main() -> fusestep::Result<()> {
     }
     let cases = [
         ("mean equal to the noise", usual, Gradients { drift: 1.0, ..DENSE }),
-        ("gradients of 1e-9, ε 1e-15", adam(0.9, 0.999, 1e-15), Gradients { scale: 1e-9, ..DENSE }),
-        (
-            "gradients of 1e-14, ε 1e-18",
-            adam(0.9, 0.999, 1e-18),
-            Gradients { scale: 1e-14, spread: 0.0, ..DENSE },
-        ),
-        (
-            "gradients of 1e-16, ε 1e-18",
-            adam(0.9, 0.999, 1e-18),
-            Gradients { scale: 1e-16, spread: 0.0, ..DENSE },
-        ),
-        ("gradients of 1e6, clamped", usual, Gradients { scale: 1e6, spread: 0.0, ..DENSE }),
+        ("gradients of 1e-15, ε 1e-18", adam(0.9, 0.999, 1e-18), Gradients { scale: 1e-15, ..DENSE }),
+        ("gradients of 1e15", usual, Gradients { scale: 1e15, ..DENSE }),
         ("one gradient in 1,000 steps", usual, Gradients { rarity: 1000, ..DENSE }),
         ("β₁ 0.99", adam(0.99, 0.999, 1e-8), DENSE),
     ];

@@ -1,45 +1,44 @@
 // Adam's two moments in 2 or 3 bytes. The Rust twin, with the reasons, is src/formats/moments.rs.
 
-const MOMENTS_GRADIENT_LIMIT = 15000.0;
-const SQUARES_FLOOR = 27u << 23u;
-const SQUARES_TOP = SQUARES_FLOOR + (1023u << 20u);
-const RATIO_RANGE = 20.0;
-
-fn ratio_scale(unit: f32, beta2: Decay, t: f32) -> f32 {
-    return unit * inverseSqrt(bias_correction(beta2, t));
+// The f32 bits of the mean square, rounded to `bits` bits after the sign.
+fn round_squares(bits: u32, squares: f32, noise: u32) -> u32 {
+    return moved_bits(bitcast<u32>(squares) + (noise >> (bits + 1u)), bits, 31u - bits, 31u - bits);
 }
 
-fn decode_squares(bits: u32, code: u32) -> f32 {
-    return bitcast<f32>((code << (30u - bits)) + SQUARES_FLOOR);
+// A mean's size in 7 bits, which lie from this bit on.
+const LOG_CODE_AT = 19u;
+
+fn log_unit(squares: u32) -> u32 {
+    return (squares >> 1u) + 0x1e500000u;
 }
 
-fn encode_squares(bits: u32, squares: f32, noise: u32) -> u32 {
-    let above_floor = clamp(bitcast<u32>(squares), SQUARES_FLOOR, SQUARES_TOP) - SQUARES_FLOOR;
-    return (above_floor + (noise >> (bits + 2u))) >> (30u - bits);
+fn decode_size(code: u32, squares: u32) -> f32 {
+    return bitcast<f32>(log_unit(squares) + code) - bitcast<f32>(log_unit(squares));
 }
 
-fn mean_unit(bits: u32, squares_code: u32, scale: f32) -> f32 {
-    return bitcast<f32>((squares_code << (29u - bits)) + (bitcast<u32>(scale) - (50u << 23u)));
+fn encode_size(mean: f32, squares: u32, noise: u32) -> u32 {
+    let code = bitcast<u32>(abs(mean) + bitcast<f32>(log_unit(squares))) - log_unit(squares);
+    return min(code + (noise >> (32u - LOG_CODE_AT)), 127u << LOG_CODE_AT);
 }
 
-fn ratio_codes(bits: u32) -> vec2f {
-    let largest = f32((1u << (bits - 1u)) - 1u);
-    return vec2f(largest, largest * (1.0 + 1.0 / RATIO_RANGE));
+// A mean in 6 bits with its sign, which lie from this bit on.
+const RATIO_CODE_AT = 14u;
+const LARGEST_RATIO = 31.0;
+const RATIO_SPAN = 2.0 - 1.0 / 28.0;
+
+fn ratio_unit(squares: u32) -> f32 {
+    return bitcast<f32>((squares >> 1u) + 0x1fe00000u);
 }
 
-fn decode_mean(bits: u32, code: i32, unit: f32) -> f32 {
-    let pole = ratio_codes(bits).y;
-    return f32(code) * unit / (pole - abs(f32(code)));
+fn decode_ratio(code: i32, squares: u32) -> f32 {
+    return f32(code) * ratio_unit(squares) / fma(abs(f32(code)), -RATIO_SPAN, 2.0 * LARGEST_RATIO);
 }
 
-fn encode_mean(bits: u32, mean: f32, unit: f32, noise: u32) -> u32 {
-    let largest = ratio_codes(bits).x;
-    let pole = ratio_codes(bits).y;
-    var code = clamp(mean / (unit + abs(mean)), -largest / pole, largest / pole) * pole;
-    if bits < 8u {
-        let fraction = fract(code);
-        let reciprocal = (0x7ef30000u - bitcast<u32>(pole - abs(code))) | (bitcast<u32>(code) & SIGN);
-        code -= (fraction - fraction * fraction) * bitcast<f32>(reciprocal);
-    }
-    return (bitcast<u32>(code + 768.0) + (noise >> 18u)) >> 14u;
+fn encode_ratio(mean: f32, squares: u32, noise: u32) -> u32 {
+    let share = clamp(mean / fma(abs(mean), RATIO_SPAN, ratio_unit(squares)) + 0.5, 0.0, 1.0);
+    let code = fma(share, 2.0 * LARGEST_RATIO, -LARGEST_RATIO);
+    let pole = bitcast<f32>(bitcast<u32>(2.0f * LARGEST_RATIO / RATIO_SPAN) | (bitcast<u32>(code) & SIGN));
+    let fraction = fract(code);
+    let fair = code + fma(fraction, fraction, -fraction) / (pole - code);
+    return bitcast<u32>(fair + 768.0) + (noise >> (32u - RATIO_CODE_AT));
 }

@@ -1,34 +1,32 @@
 // The noise of stochastic rounding. The Rust twin, with the reasons, is src/formats/noise.rs.
 
 const WEIGHT_FIELD = 4u;
-const STRIDES = array(0x9e3779b9u, 0x6a09e667u, 0x4d82b447u, 0xa54ff53bu, 0xbb67ae85u);
 
-fn jumping(key: u32, steps: u32) -> u32 {
-    return steps + scramble(key + (steps >> 3u));
-}
-
-// A field's draw for a unit's first element, and the stride to the next.
-fn draws(key: u32, steps: u32, first: u32, stride: u32) -> vec2u {
+// A field's draw for a tensor's first element, and the stride to the next.
+fn draws(key: u32, steps: u32, stride: u32) -> vec2u {
     let origin = key * stride;
-    let across = (origin << 16u) | (origin >> 16u) | 1u;
-    return vec2u(origin + steps * stride + first * across, across);
+    return vec2u(origin + steps * stride, (origin << 16u) | (origin >> 16u) | 1u);
 }
 
-// The draws of every field, worked out once a unit. Those that no format uses are optimized away.
-var<private> noise: array<vec2u, 5>;
-
-// `steps` is the position of the state's draws, and that of the weight's.
-fn start_noise(key: u32, steps: vec2u, first: u32) {
-    noise = array(
-        draws(key, steps.x, first, STRIDES[0]),
-        draws(key, steps.x, first, STRIDES[1]),
-        draws(key, steps.x, first, STRIDES[2]),
-        draws(key, steps.x, first, STRIDES[3]),
-        draws(key, steps.y, first, STRIDES[4]),
+// The draws of every field at one step.
+fn step_noise(key: u32, steps: u32) -> array<vec2u, 5> {
+    let jumping = scramble(key + (steps >> 3u));
+    return array(
+        draws(jumping, steps, 0x9e3779b9u),
+        draws(jumping, steps, 0x6a09e667u),
+        draws(jumping, steps, 0x4d82b447u),
+        draws(jumping, steps, 0xa54ff53bu),
+        draws(key, steps, 0xbb67ae85u),
     );
 }
 
-// 32 uniform bits for one field of the unit's element `i`.
-fn draw(field: u32, i: u32) -> u32 {
-    return noise[field].x + i * noise[field].y;
+// The draws for the next element. Those that no format uses are optimized away.
+var<private> noise: array<vec2u, 5>;
+
+fn skip_noise(elements: u32) {
+    noise[0].x += elements * noise[0].y;
+    noise[1].x += elements * noise[1].y;
+    noise[2].x += elements * noise[2].y;
+    noise[3].x += elements * noise[3].y;
+    noise[4].x += elements * noise[4].y;
 }

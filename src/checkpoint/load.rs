@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 use std::io::{Read, Seek};
 
-use super::Checkpoint;
 use super::file::Container;
 use super::manifest::{SavedOptimizer, SavedTensor, arrays};
 use super::save::fields;
+use super::{Checkpoint, version1};
 use crate::error::in_range;
 use crate::formats::{Decoded, Layout};
-use crate::plan::Numbers;
-use crate::state::{Field, chunks, resting_scale};
+use crate::state::{Field, chunks};
 use crate::step::Counters;
 use crate::{Error, Result, State};
 
@@ -19,7 +18,8 @@ struct Source {
     layout: Layout,
     /// Where this optimizer's first element is in the file's arrays.
     start: u64,
-    ratio_scale: f32,
+    /// For the compact moments of version 1.
+    ratio_scale: Option<f32>,
     counters: Counters,
 }
 
@@ -33,7 +33,7 @@ pub(super) async fn read(checkpoint: &mut Checkpoint<'_>, source: impl Read + Se
         .optimizers
         .iter()
         .zip(&manifest.optimizers)
-        .map(|(state, saved)| check(state, saved, &file));
+        .map(|(state, saved)| check(state, manifest.version, saved, &file));
     let sources = checks.collect::<Result<Vec<_>>>()?;
     let guard = match (&mut checkpoint.guard, &manifest.guard) {
         (Some(_), None) => return Err(Error::Checkpoint("it holds no guard; load it without one".into())),
@@ -55,7 +55,7 @@ pub(super) async fn read(checkpoint: &mut Checkpoint<'_>, source: impl Read + Se
         state.place.write_counters(0, sources.iter().map(|source| source.counters).collect()).await?;
         let mut report = saved.report;
         if !state.plan.params.leads() && saved.tensors.values().all(|tensor| tensor.shard.is_none()) {
-            (report.non_finite, report.clamped) = (0, 0);
+            report.non_finite = 0;
         }
         state.place.write_report(report).await?;
         state.settings.load(&saved.settings)?;
@@ -69,6 +69,7 @@ pub(super) async fn read(checkpoint: &mut Checkpoint<'_>, source: impl Read + Se
 
 fn check<F: Read + Seek>(
     state: &State<'_>,
+    version: u64,
     saved: &SavedOptimizer,
     file: &Container<F>,
 ) -> Result<Vec<Source>> {
@@ -84,11 +85,12 @@ fn check<F: Read + Seek>(
             some_of(&extra)
         )));
     }
-    let numbers = state.settings.check(&saved.settings, state.plan)?;
+    state.settings.check(&saved.settings, state.plan)?;
     let source = |(tensor, param): (usize, &crate::params::Param)| {
         let (class, entry) = (state.plan.class(tensor), &saved.tensors[&param.name]);
-        let layout = Layout::new(&class.structure, param.weights, param.gradient, saved.format);
-        let source = check_tensor(state, tensor, entry, layout, &numbers)
+        let packs = file.metadata.info(&format!("moments/{}", param.name)).is_some();
+        let layout = Layout::new(&class.structure, param.weights, param.gradient, saved.format, packs);
+        let source = check_tensor(state, tensor, entry, layout, version)
             .map_err(|problem| Error::Checkpoint(format!("tensor `{}` {problem}", param.name)))?;
         for field in fields(state, tensor) {
             for (name, dtype) in arrays(field, &param.name, &class.structure, &source.layout) {
@@ -105,7 +107,7 @@ fn check_tensor(
     tensor: usize,
     saved: &SavedTensor,
     layout: Layout,
-    numbers: &[Numbers],
+    version: u64,
 ) -> Result<Source, String> {
     let (param, class, group) =
         (&state.plan.params.list[tensor], state.plan.class(tensor), state.plan.group_of[tensor]);
@@ -124,26 +126,18 @@ fn check_tensor(
             "has only the shard {held:?} in this file; join the shards with `checkpoint::merge`"
         ));
     }
-    // A scale of 0 goes with moments that have never been written.
-    let least_scale =
-        if layout.moments().is_some() && (saved.started || saved.ratio_scale != 0.0) { 0.25 } else { 0.0 };
-    if i64::try_from(saved.steps).is_err() || !(least_scale..=1e18).contains(&saved.ratio_scale) {
+    let ratio_scale = (version == 1 && layout.moments().is_some()).then_some(saved.ratio_scale);
+    if i64::try_from(saved.steps).is_err()
+        || ratio_scale.is_some_and(|scale| !version1::is_scale(scale, saved.started))
+    {
         return Err("has a step count or ratio scale that is out of range".into());
     }
-    let mut counters = Counters {
-        steps: saved.steps,
-        ratio_scale: saved.ratio_scale,
-        started: saved.started,
-        ..Counters::default()
-    };
+    let mut counters = Counters { steps: saved.steps, started: saved.started, ..Counters::default() };
     for (value, name) in counters.saved.iter_mut().zip(&class.structure.scalars) {
         let finite = saved.scalars.get(*name).filter(|value| (**value as f32).is_finite());
         *value = *finite.ok_or_else(|| format!("lacks a finite scalar `{name}`"))?;
     }
-    if layout != class.layout {
-        counters.ratio_scale = resting_scale(&numbers[group], saved.steps);
-    }
-    Ok(Source { layout, start: param.offset - held.start, ratio_scale: saved.ratio_scale, counters })
+    Ok(Source { layout, start: param.offset - held.start, ratio_scale, counters })
 }
 
 async fn load_tensor<F: Read + Seek>(
@@ -162,11 +156,14 @@ async fn load_tensor<F: Read + Seek>(
             for ((name, _), bytes) in names.iter().zip(&mut buffers) {
                 file.read(name, source.start + chunk.start, bytes)?;
             }
-            if field == Field::Planes && source.layout != class.layout {
-                let decoded = Decoded::new(&source.layout, &buffers, len as usize, source.ratio_scale);
+            if field == Field::Planes && (source.layout != class.layout || source.ratio_scale.is_some()) {
+                let mut decoded = Decoded::new(&source.layout, &buffers, len as usize);
+                if let Some(scale) = source.ratio_scale {
+                    version1::decode_moments(&source.layout, &buffers, scale, &mut decoded);
+                }
                 field.size(&class.layout, len, &mut buffers);
                 let noise = state.noise(tensor, source.counters.steps, chunk.start);
-                decoded.encode(&class.layout, source.counters.ratio_scale, noise, &mut buffers);
+                decoded.encode(&class.layout, noise, &mut buffers);
             }
             state.place.write(tensor, field, chunk, &buffers).await?;
         }

@@ -12,7 +12,7 @@ use crate::state::{Field, SavedSettings};
 use crate::{Dtype, Error, GuardConfig, Report, Result, StateFormat};
 
 /// The version of the format that this release writes.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -38,7 +38,8 @@ pub(super) struct SavedTensor {
     pub steps: u64,
     #[serde(default)]
     pub scalars: BTreeMap<String, f64>,
-    #[serde(default)]
+    /// In version 1, the unit of compact means.
+    #[serde(default, skip_serializing)]
     pub ratio_scale: f32,
     /// Whether the moving average has a value yet.
     #[serde(default)]
@@ -62,7 +63,7 @@ impl Manifest {
         }
         let damaged = |error| Error::Checkpoint(format!("its description is damaged: {error}"));
         match serde_json::from_str::<Versioned>(json).map_err(damaged)?.version {
-            VERSION => serde_json::from_str(json).map_err(damaged),
+            1..=VERSION => serde_json::from_str(json).map_err(damaged),
             0 => Err(Error::Checkpoint("there is no format version 0".into())),
             newer => Err(Error::Checkpoint(format!(
                 "its format version {newer} is newer than this release's {VERSION}; upgrade fusestep"

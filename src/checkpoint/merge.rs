@@ -74,7 +74,6 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
     for (index, optimizer) in merged.optimizers.iter_mut().enumerate() {
         for report in shards.iter().map(|shard| shard.optimizers[index].report) {
             optimizer.report.non_finite = optimizer.report.non_finite.saturating_add(report.non_finite);
-            optimizer.report.clamped = optimizer.report.clamped.saturating_add(report.clamped);
         }
         for (name, tensor) in &optimizer.tensors {
             let mut ranges: Vec<_> =
@@ -97,7 +96,7 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
 /// Removes a shard's own ranges and counts, leaving what all shards have in common.
 fn clear_own(shard: &mut Manifest) {
     for optimizer in &mut shard.optimizers {
-        (optimizer.report.non_finite, optimizer.report.clamped) = (0, 0);
+        optimizer.report.non_finite = 0;
         optimizer.tensors.values_mut().for_each(|tensor| tensor.shard = None);
     }
 }

@@ -5,6 +5,7 @@ mod load;
 mod manifest;
 mod merge;
 mod save;
+mod version1;
 
 use std::io::{Read, Seek, Write};
 

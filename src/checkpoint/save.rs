@@ -88,7 +88,7 @@ async fn describe(state: &mut State<'_>) -> Result<SavedOptimizer> {
             group: plan.group_of[tensor],
             steps: counters.steps,
             scalars,
-            ratio_scale: counters.ratio_scale,
+            ratio_scale: 0.0,
             started: counters.started,
             shard: (param.len != param.whole_len).then_some((param.offset, param.offset + param.len)),
         };

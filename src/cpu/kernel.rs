@@ -1,144 +1,205 @@
-//! One rule over f32 slices. Only this loop is compiled for each rule and SIMD level.
+//! The loop over a task's elements: decoding, the rule and encoding, all in registers. Only this
+//! loop is compiled for each rule and SIMD level, once for plain f32 and once for all other formats.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::{Level, Simd, dispatch};
 
-use super::lanes::Lanes;
-use super::prefetch::prefetch;
+use super::task::Task;
+use crate::Dtype;
+use crate::formats::codec::{self, Planes};
+use crate::formats::noise::{Draws, WEIGHT_FIELD};
+use crate::formats::weights::{from_wide, join, or_nan, split};
+use crate::formats::{Layout, Remainder};
+use crate::lanes::{Lanes, MAX_LANES};
 use crate::rules::{MAX_STATE, Number, Rule, Visitor};
 use crate::step::Step;
 
-/// The most lanes of any level. A block's length is a multiple of it.
-pub(super) const MAX_LANES: usize = 32;
-
-/// Smaller state is stored as 0, as a GPU flushes it. Many CPUs slow down a hundredfold on
-/// subnormals, which a decaying mean would reach and never leave.
-const FLUSH_BELOW: f64 = f32::MIN_POSITIVE as f64;
-
-const PREFETCH_BYTES: usize = 1024;
-
-/// Slices of one length. Those of slots that are not stored may be empty.
-pub(super) struct Block<'a, 'b> {
-    pub weights: &'a mut [f32],
-    pub gradient: &'a [f32],
-    pub state: &'a mut [&'b mut [f32]; MAX_STATE],
-}
-
-#[derive(Default)]
-pub(super) struct Faults {
-    /// The block's elements that were left as they were.
-    pub refused: Vec<usize>,
-    pub clamped: u64,
-}
-
 /// A rule with its type erased.
 pub(super) trait Kernel: Sync {
-    fn run(&self, step: &Step, block: Block<'_, '_>, faults: &mut Faults);
+    /// Steps a task of whole lanes, and counts those of its first `len` elements that it refuses.
+    fn run(&self, task: &mut Task<'_>, len: usize) -> u64;
 }
 
 impl<R: Rule> Kernel for R {
-    fn run(&self, step: &Step, block: Block<'_, '_>, faults: &mut Faults) {
-        self.visit(Run { step, block, faults });
+    fn run(&self, task: &mut Task<'_>, len: usize) -> u64 {
+        self.visit(Run { task, len })
     }
 }
 
-struct Run<'a, 'b, 'c> {
-    step: &'a Step,
-    block: Block<'b, 'c>,
-    faults: &'a mut Faults,
+struct Run<'a, 'b> {
+    task: &'a mut Task<'b>,
+    len: usize,
 }
 
-impl Visitor for Run<'_, '_, '_> {
-    type Output = ();
+impl Visitor for Run<'_, '_> {
+    type Output = u64;
 
-    fn visit<R: Rule>(self, rule: &R) {
-        dispatch!(Level::new(), simd => update(simd, rule, self.step, self.block, self.faults));
+    fn visit<R: Rule>(self, rule: &R) -> u64 {
+        dispatch!(Level::new(), simd => self.steps(simd, rule))
     }
 }
 
-#[inline(always)]
-fn update<S: Simd, R: Rule>(simd: S, rule: &R, step: &Step, mut block: Block<'_, '_>, faults: &mut Faults) {
-    let mut at = 0;
-    loop {
-        at = block.update_ordinary(simd, rule, step, at);
-        if at == block.weights.len() {
-            return;
-        }
-        block.update_carefully(simd, rule, step, at, faults);
-        at += Lanes::<S>::LEN;
-    }
+/// The results for some lanes, which are yet to be stored.
+#[derive(Clone, Copy)]
+struct Stepped<S: Simd> {
+    at: usize,
+    x: Lanes<S>,
+    state: [Lanes<S>; MAX_STATE],
 }
 
-impl Block<'_, '_> {
-    /// Updates from `start` until some lanes are out of the ordinary, and returns where that is.
+impl Run<'_, '_> {
     #[inline(always)]
-    fn update_ordinary<S: Simd, R: Rule>(&mut self, simd: S, rule: &R, step: &Step, start: usize) -> usize {
-        // Local copies cannot alias the slices, so their numbers stay in registers.
-        let (rule, step, [a, b, c, d]) = (rule.clone(), *step, &mut *self.state);
-        let mut block = Block { weights: self.weights, gradient: self.gradient, state: &mut [a, b, c, d] };
-        let mut at = start;
-        while at < block.weights.len() {
-            let (x, raw, mut state) = block.load(simd, &step, at);
-            let (x, ordinary) = step.ordinary_element(&rule, x, raw, &mut state);
-            if !ordinary.all() {
-                break;
-            }
-            block.store(&step, at, x, state);
-            at += Lanes::<S>::LEN;
+    fn steps<S: Simd, R: Rule>(self, simd: S, rule: &R) -> u64 {
+        let (draws, plain) = (self.task.noise.draws(simd), self.task.layout.is_plain());
+        let (mut at, mut refused) = (0, 0);
+        loop {
+            let mut arrays = Arrays::new(self.task);
+            let unusual = if plain {
+                arrays.step_ordinarily::<_, _, true>(simd, rule, &draws, at)
+            } else {
+                arrays.step_ordinarily::<_, _, false>(simd, rule, &draws, at)
+            };
+            let Some(stepped) = unusual else { return refused };
+            at = stepped.at + Lanes::<S>::LEN;
+            refused += store_carefully(simd, self.task, &draws, &stepped, self.len);
         }
-        at
+    }
+}
+
+/// A task as the loop reads it. Being a local copy, it cannot alias the arrays, so it stays in registers.
+struct Arrays<'a> {
+    step: Step,
+    len: usize,
+    /// Of the weights and of the gradient.
+    dtypes: [Dtype; 2],
+    kept: Remainder,
+    weights: &'a mut [u8],
+    gradient: &'a [u8],
+    planes: Planes<'a>,
+    average: &'a mut [u8],
+}
+
+impl<'a> Arrays<'a> {
+    fn new(task: &'a mut Task<'_>) -> Self {
+        Self {
+            step: *task.step,
+            len: task.len(),
+            dtypes: [task.layout.weights, task.layout.gradient],
+            kept: task.layout.remainder,
+            weights: task.weights,
+            gradient: task.gradient,
+            planes: Planes::new(task.layout, task.planes.iter_mut().map(|plane| &mut **plane)),
+            average: task.average,
+        }
     }
 
+    /// Steps from `at` on, until some lanes are out of the ordinary.
     #[inline(always)]
-    fn update_carefully<S: Simd, R: Rule>(
+    fn step_ordinarily<S: Simd, R: Rule, const PLAIN: bool>(
         &mut self,
         simd: S,
         rule: &R,
-        step: &Step,
+        draws: &Draws<S>,
+        mut at: usize,
+    ) -> Option<Stepped<S>> {
+        let (rule, weights) = (rule.clone(), if PLAIN { Dtype::F32 } else { self.dtypes[0] });
+        while at < self.len {
+            let (before, raw, mut state) = self.decode::<_, PLAIN>(simd, at);
+            let x = self.step.element(&rule, before, raw, &mut state);
+            if !self.step.is_ordinary(weights, [before, x], raw, &state).all() {
+                return Some(Stepped { at, x, state });
+            }
+            self.follow(simd, at, x);
+            self.encode::<_, PLAIN>(at, x, state, draws);
+            at += Lanes::<S>::LEN;
+        }
+        None
+    }
+
+    /// The weights, the gradients and the state.
+    #[inline(always)]
+    fn decode<S: Simd, const PLAIN: bool>(
+        &self,
+        simd: S,
         at: usize,
-        faults: &mut Faults,
+    ) -> (Lanes<S>, Lanes<S>, [Lanes<S>; MAX_STATE]) {
+        let ((state, remainder), [weights, gradient]) =
+            (self.planes.decode::<_, PLAIN>(simd, at), self.dtypes);
+        let x = if PLAIN || weights == Dtype::F32 {
+            codec::load(simd, 4, self.weights, at).float()
+        } else {
+            join(weights, codec::load(simd, 2, self.weights, at), remainder)
+        };
+        let raw = if PLAIN || gradient == Dtype::F32 {
+            codec::load(simd, 4, self.gradient, at).float()
+        } else {
+            from_wide(gradient, codec::load(simd, 2, self.gradient, at))
+        };
+        (x, raw, state)
+    }
+
+    #[inline(always)]
+    fn encode<S: Simd, const PLAIN: bool>(
+        &mut self,
+        at: usize,
+        x: Lanes<S>,
+        state: [Lanes<S>; MAX_STATE],
+        draws: &Draws<S>,
     ) {
-        let (x, raw, before) = self.load(simd, step, at);
-        let mut state = before;
-        let outcome = step.element(rule, x, raw, &mut state);
-        for (value, before) in state.iter_mut().zip(before) {
-            *value = Lanes::select(before, *value, outcome.accepted);
+        let mut remainder = x.bits() & 0;
+        if PLAIN || self.dtypes[0] == Dtype::F32 {
+            codec::store(4, self.weights, at, x.bits());
+        } else {
+            let rounded;
+            (rounded, remainder) = split(self.dtypes[0], self.kept, x, draws.at(WEIGHT_FIELD, at));
+            codec::store(2, self.weights, at, rounded);
         }
-        self.store(step, at, Lanes::select(x, outcome.x, outcome.accepted), state);
-        let accepted = outcome.accepted.bits();
-        faults
-            .refused
-            .extend((0..Lanes::<S>::LEN).filter(|lane| accepted >> lane & 1 == 0).map(|lane| at + lane));
-        faults.clamped += u64::from(outcome.clamped.bits().count_ones());
+        self.planes.encode::<_, PLAIN>(at, state, remainder, draws);
     }
 
     #[inline(always)]
-    fn load<S: Simd>(&self, simd: S, step: &Step, at: usize) -> (Lanes<S>, Lanes<S>, [Lanes<S>; MAX_STATE]) {
-        let mut state = [Lanes::zero(simd); MAX_STATE];
-        for (slot, value) in state.iter_mut().enumerate() {
-            if step.stored[slot] {
-                *value = load(simd, self.state[slot], at);
-            }
-        }
-        (load(simd, self.weights, at), load(simd, self.gradient, at), state)
-    }
-
-    #[inline(always)]
-    fn store<S: Simd>(&mut self, step: &Step, at: usize, x: Lanes<S>, state: [Lanes<S>; MAX_STATE]) {
-        x.store(&mut self.weights[at..at + Lanes::<S>::LEN]);
-        for (slot, value) in state.iter().enumerate() {
-            if step.stored[slot] {
-                let kept = x.constant(FLUSH_BELOW).less(value.abs());
-                Lanes::select(x.constant(0.0), *value, kept)
-                    .store(&mut self.state[slot][at..at + Lanes::<S>::LEN]);
-            }
+    fn follow<S: Simd>(&mut self, simd: S, at: usize, x: Lanes<S>) {
+        if !self.average.is_empty() {
+            let average = self.step.follow(codec::load(simd, 4, self.average, at).float(), x);
+            codec::store(4, self.average, at, average.bits());
         }
     }
 }
 
-#[inline(always)]
-fn load<S: Simd>(simd: S, values: &[f32], at: usize) -> Lanes<S> {
-    let values = &values[at..at + Lanes::<S>::LEN];
-    prefetch(simd.level(), values, PREFETCH_BYTES);
-    Lanes::load(simd, values)
+/// Stores the lanes that pass every test, and counts the others among the task's first `len`.
+#[cold]
+#[inline(never)]
+fn store_carefully<S: Simd>(
+    simd: S,
+    task: &mut Task<'_>,
+    draws: &Draws<S>,
+    stepped: &Stepped<S>,
+    len: usize,
+) -> u64 {
+    let (Stepped { at, x, state }, lanes) = (*stepped, Lanes::<S>::LEN);
+    // Encoding need not give back the bits that were decoded, so those of refused elements are put back.
+    let mut untouched = [[0; 4 * MAX_LANES]; Layout::MAX_PLANES + 1];
+    for ((bytes, size), copy) in task.stored().zip(&mut untouched) {
+        copy[..lanes * size].copy_from_slice(&bytes[at * size..][..lanes * size]);
+    }
+    let mut arrays = Arrays::new(task);
+    let accepted = simd.vectorize(
+        #[inline(always)]
+        || {
+            let ((before, raw, _), [weights, gradient]) =
+                (arrays.decode::<_, false>(simd, at), arrays.dtypes);
+            let before = or_nan(weights, codec::load(simd, weights.size(), arrays.weights, at), before);
+            let raw = or_nan(gradient, codec::load(simd, gradient.size(), arrays.gradient, at), raw);
+            let accepted = arrays.step.accepts([before, x], raw, &state);
+            arrays.follow(simd, at, Lanes::select(before, x, accepted));
+            arrays.encode::<_, false>(at, x, state, draws);
+            accepted.bits()
+        },
+    );
+    let refused = || (0..lanes).filter(|lane| accepted >> lane & 1 == 0);
+    for ((bytes, size), copy) in task.stored().zip(&untouched) {
+        for lane in refused() {
+            bytes[(at + lane) * size..][..size].copy_from_slice(&copy[lane * size..][..size]);
+        }
+    }
+    refused().filter(|lane| at + lane < len).count() as u64
 }

@@ -19,12 +19,10 @@
 
 mod guard;
 mod kernel;
-mod lanes;
 mod memory;
 mod norm;
 mod optimizer;
 mod place;
-mod prefetch;
 mod task;
 mod tensors;
 mod threads;

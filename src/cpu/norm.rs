@@ -1,61 +1,54 @@
-//! The sum of squared gradients. It is taken in f64, where no sum of f32 squares can overflow.
+//! The sum of squared gradients: in f32 over short runs, and in f64, where no sum of f32 squares can
+//! overflow, over those sums and wherever f32 will not do.
 
-use std::iter::zip;
-
-use fearless_simd::{Level, dispatch};
+use fearless_simd::{Level, Simd, dispatch};
 
 use super::tensors::Gradient;
 use super::threads;
 use crate::formats::codec;
+use crate::formats::weights::from_wide;
+use crate::lanes::{Lanes, MAX_LANES, Words};
+use crate::rules::Number;
 use crate::{Dtype, Measurement};
 
 const TASK_BYTES: usize = 256 * 1024;
-/// Independent sums, the same at every SIMD level so that the result is too.
-const SUMS: usize = 32;
+
+/// Each lane adds up 64 or 128 squares of a run, so a sum's error stays near 1e-7.
+const RUN_BYTES: usize = 8192;
 
 pub(super) fn measure<'a>(gradients: impl Iterator<Item = Gradient<'a>>) -> Measurement {
-    let pieces = gradients
-        .flat_map(|whole| whole.bytes.chunks(TASK_BYTES).map(move |bytes| Gradient { bytes, ..whole }));
-    let mut tasks: Vec<_> = pieces.map(|piece| (piece, Measurement::default())).collect();
+    let mut tasks: Vec<_> = gradients
+        .flat_map(|whole| whole.chunks(TASK_BYTES))
+        .map(|piece| (piece, Measurement::default()))
+        .collect();
     // A norm reads a fraction of the bytes that a step moves.
     let work = tasks.iter().map(|(piece, _)| piece.bytes.len()).sum::<usize>() / 16;
     threads::for_each(tasks.iter_mut(), work, |(piece, result)| {
-        result.sum_of_squares = dispatch!(Level::new(), _ => sum_of_squares(*piece));
-        if !result.sum_of_squares.is_finite() {
-            result.non_finite =
-                piece.dtype.decode(piece.bytes).iter().filter(|g| !g.is_finite()).count() as u64;
-        }
+        let run = |run| dispatch!(Level::new(), simd => quickly(simd, run)).unwrap_or_else(|| exactly(run));
+        *result = piece.chunks(RUN_BYTES).map(run).sum();
     });
     tasks.into_iter().map(|(_, result)| result).sum()
 }
 
+/// `None` if something may have overflowed, been lost to underflow, or not been finite.
 #[inline(always)]
-fn sum_of_squares(piece: Gradient<'_>) -> f64 {
-    let mut sums = [0.0; SUMS];
-    if piece.dtype == Dtype::F32 {
-        accumulate(&mut sums, bytemuck::cast_slice(piece.bytes));
-    } else {
-        let mut decoded = [0.0; 256];
-        for bytes in piece.bytes.chunks(2 * decoded.len()) {
-            let values = &mut decoded[..bytes.len() / 2];
-            codec::decode_values(piece.dtype, bytes, values);
-            accumulate(&mut sums, values);
-        }
+fn quickly<S: Simd>(simd: S, Gradient { dtype, bytes }: Gradient<'_>) -> Option<Measurement> {
+    let whole = bytes.len() / dtype.size() / MAX_LANES * MAX_LANES;
+    let (mut sums, mut seen) = (Lanes::zero(simd), Words::splat(simd, 0));
+    for at in (0..whole).step_by(Lanes::<S>::LEN) {
+        let stored = codec::load(simd, dtype.size(), bytes, at);
+        let g = from_wide(dtype, stored);
+        (sums, seen) = (g.mul_add(g, sums), seen | stored);
     }
-    sums.iter().sum()
+    let below = if dtype == Dtype::F16 { 2f64.powi(32) } else { 1e36 };
+    let sum = f64::from(sums.sum());
+    let sound = sums.less(sums.constant(below)).all() && (sum > 1e-24 || (seen << 1).is_zero().all());
+    let rest = exactly(Gradient { dtype, bytes: &bytes[whole * dtype.size()..] });
+    sound.then_some(Measurement { sum_of_squares: rest.sum_of_squares + sum, ..rest })
 }
 
-#[inline(always)]
-fn accumulate(sums: &mut [f64; SUMS], values: &[f32]) {
-    let (rows, rest) = values.as_chunks::<SUMS>();
-    let mut local = *sums;
-    for row in rows {
-        for lane in 0..SUMS {
-            local[lane] += f64::from(row[lane]) * f64::from(row[lane]);
-        }
-    }
-    *sums = local;
-    for (sum, &value) in zip(sums, rest) {
-        *sum += f64::from(value) * f64::from(value);
-    }
+fn exactly(run: Gradient<'_>) -> Measurement {
+    let element =
+        |g: f32| Measurement { sum_of_squares: f64::from(g).powi(2), non_finite: (!g.is_finite()).into() };
+    run.dtype.decode(run.bytes).into_iter().map(element).sum()
 }

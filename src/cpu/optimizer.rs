@@ -1,12 +1,13 @@
+use std::iter::zip;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::guard::{Guarded, Part};
-use super::memory::Aligned;
+use super::kernel::Kernel;
+use super::memory::Memory;
 use super::place::CpuPlace;
 use super::task::Task;
 use super::tensors::{Gradient, Weights};
 use super::{norm, threads};
-use crate::formats::Layout;
 use crate::formats::noise::Noise;
 use crate::guard::Verdict;
 use crate::plan::{Numbers, Plan};
@@ -24,41 +25,18 @@ pub struct Optimizer<R> {
     memory: Memory,
 }
 
-pub(super) struct Memory {
-    pub tensors: Vec<Tensor>,
-    pub report: Report,
-}
-
-pub(super) struct Tensor {
-    pub counters: Counters,
-    pub planes: Vec<Aligned>,
-    pub average: Aligned,
-}
-
 impl<R: Rule> Optimizer<R> {
     /// Allocates the state for `params`.
     pub fn new(config: impl Into<Config<R>>, params: &Params) -> Result<Self> {
         let config = config.into();
         let plan = Plan::new(&config, params)?;
-        let tensor = |(index, param): (usize, &crate::params::Param)| {
-            let planes = plan
-                .class(index)
-                .layout
-                .planes
-                .iter()
-                .map(|plane| Aligned::zeroed(param.len * plane.size() as u64));
-            let average = Aligned::zeroed(if plan.averaged { param.len * 4 } else { 0 })?;
-            Some(Tensor { counters: Counters::default(), planes: planes.collect::<Option<_>>()?, average })
-        };
         let needed = plan.footprint().state;
-        let tensors = crate::error::host_has_room(needed)
-            .then(|| params.list.iter().enumerate().map(tensor).collect())
-            .flatten();
-        let tensors = tensors.ok_or_else(|| Error::OutOfMemory {
+        let memory = crate::error::host_has_room(needed).then(|| Memory::new(&plan)).flatten();
+        let memory = memory.ok_or_else(|| Error::OutOfMemory {
             needed,
             advice: config.memory_advice(params, crate::error::host_has_room),
         })?;
-        Ok(Self { config, plan, memory: Memory { tensors, report: Report::default() } })
+        Ok(Self { config, plan, memory })
     }
 
     /// The settings.
@@ -113,7 +91,7 @@ impl<R: Rule> Optimizer<R> {
     /// A tensor's moving average, which is 0 until its first step.
     pub fn average(&self, id: ParamId) -> Result<&[f32]> {
         self.plan.require_average()?;
-        Ok(bytemuck::cast_slice(&self.memory.tensors[self.plan.params.index(id)?].average))
+        Ok(self.memory.average(self.plan.params.index(id)?))
     }
 
     /// Access to the state, to read, write or put in a [`Checkpoint`](crate::Checkpoint).
@@ -157,42 +135,65 @@ impl<R: Rule> Guarded for Pending<'_, R> {
     }
 
     fn step(&mut self, verdict: &Verdict) {
-        let Optimizer { config, plan, memory: Memory { tensors, report } } = &mut *self.optimizer;
-        if self.given.is_empty() || !verdict.tally(report, plan.params.leads()) {
+        if self.given.is_empty()
+            || !verdict.tally(&mut self.optimizer.memory.report, self.optimizer.plan.params.leads())
+        {
             return;
         }
+        let (steps, step_of) = self.prepare(verdict);
+        let Optimizer { config, plan, memory } = &mut *self.optimizer;
         let elements = self.given.iter().map(|(_, (weights, _))| weights.len() as usize).sum();
         let task_len = if elements < 64 * LONG_TASK { SHORT_TASK } else { LONG_TASK };
-        let (config, plan, numbers) = (&*config, &*plan, &self.numbers);
-        let mut tensors = tensors.iter_mut().enumerate();
-        let whole_tasks = self.given.iter_mut().filter_map(|(index, (weights, gradient))| {
-            let (_, tensor) = tensors.find(|(other, _)| other == index)?;
-            let (param, class, group) =
-                (&plan.params.list[*index], plan.class(*index), plan.group_of[*index]);
-            let rule = config.rule_of(group);
-            let step = Step::prepare(rule, class, &numbers[group], verdict, &mut tensor.counters);
-            let mut stored = tensor.planes.iter_mut();
-            Some(Task {
-                kernel: rule,
-                layout: &class.layout,
-                step,
+        let tensors = memory.tensors(step_of.iter().map(|(tensor, _)| *tensor));
+        let tasks = zip(zip(&mut self.given, &step_of), tensors).flat_map(|((given, (_, step)), tensor)| {
+            let (index, (weights, gradient)) = given;
+            let (param, kernel) =
+                (&plan.params.list[*index], config.rule_of(plan.group_of[*index]) as &dyn Kernel);
+            let mut whole = Task {
+                layout: &plan.class(*index).layout,
+                step: &steps[*step],
                 noise: Noise::new(config.seed, param.key, tensor.counters.steps, param.offset),
                 weights: weights.bytes,
                 gradient: gradient.bytes,
-                planes: [(); Layout::MAX_PLANES].map(|()| stored.next().map_or(&mut [][..], |plane| plane)),
-                average: bytemuck::try_cast_slice_mut(&mut tensor.average).unwrap_or_default(),
-            })
+                planes: tensor.planes,
+                average: tensor.average,
+            };
+            std::iter::from_fn(move || Some((kernel, whole.split_off(task_len)?)))
         });
-        let tasks = whole_tasks.flat_map(|mut whole| std::iter::from_fn(move || whole.split_off(task_len)));
-        let (refused, clamped) = (AtomicU64::new(0), AtomicU64::new(0));
-        threads::for_each(tasks, elements, |task| {
-            let counts = task.run();
-            if counts != (0, 0) {
-                refused.fetch_add(counts.0, Relaxed);
-                clamped.fetch_add(counts.1, Relaxed);
+        let refused = AtomicU64::new(0);
+        threads::for_each(tasks, elements, |(kernel, task)| {
+            let count = task.in_whole_lanes(|task, len| kernel.run(task, len));
+            if count != 0 {
+                refused.fetch_add(count, Relaxed);
             }
         });
-        report.non_finite = report.non_finite.wrapping_add(refused.into_inner());
-        report.clamped = report.clamped.wrapping_add(clamped.into_inner());
+        memory.report.non_finite = memory.report.non_finite.wrapping_add(refused.into_inner());
+    }
+}
+
+impl<R: Rule> Pending<'_, R> {
+    /// Counts the step. Gives the distinct numbers, and each tensor with its place among them: like
+    /// tensors that follow each other share theirs, which take logarithms to work out.
+    fn prepare(&mut self, verdict: &Verdict) -> (Vec<Step>, Vec<(usize, usize)>) {
+        let Optimizer { config, plan, memory } = &mut *self.optimizer;
+        let (mut steps, mut last) = (Vec::new(), (None, Counters::default()));
+        let place = |&(tensor, _): &(usize, _)| {
+            let (group, counters) = (plan.group_of[tensor], &mut memory.counters[tensor]);
+            let inputs = Some((group, plan.class_of[tensor], *counters));
+            if last.0 != inputs {
+                steps.push(Step::prepare(
+                    config.rule_of(group),
+                    plan.class(tensor),
+                    &self.numbers[group],
+                    verdict,
+                    counters,
+                ));
+                last = (inputs, *counters);
+            }
+            *counters = last.1;
+            (tensor, steps.len() - 1)
+        };
+        let places = self.given.iter().map(place).collect();
+        (steps, places)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::optimizer::Memory;
+use super::memory::Memory;
 use super::tensors::Weights;
 use crate::Report;
 use crate::plan::Plan;
@@ -24,10 +24,10 @@ impl CpuPlace<'_> {
     /// The bytes of the elements `range` in each of a field's arrays.
     fn arrays(&mut self, tensor: usize, field: Field, range: Range<u64>) -> impl Iterator<Item = &mut [u8]> {
         let (position, sizes) = (self.position(tensor), field.sizes(&self.plan.class(tensor).layout));
-        let own = &mut self.memory.tensors[tensor];
+        let own = self.memory.tensors([tensor]).next().expect("one tensor");
         let whole: Vec<&mut [u8]> = match field {
-            Field::Planes => own.planes.iter_mut().map(|plane| &mut **plane).collect(),
-            Field::Average => vec![&mut own.average],
+            Field::Planes => own.planes.into(),
+            Field::Average => vec![own.average],
             Field::Weights => {
                 vec![self.weights[position.expect("`State` asks only for weights that it has")].1.bytes]
             }
@@ -71,14 +71,11 @@ impl Place for CpuPlace<'_> {
     }
 
     fn read_counters(&mut self, tensors: Range<usize>) -> Task<'_, Vec<Counters>> {
-        done(self.memory.tensors[tensors].iter().map(|tensor| tensor.counters).collect())
+        done(self.memory.counters[tensors].to_vec())
     }
 
     fn write_counters(&mut self, first: usize, counters: Vec<Counters>) -> Task<'_, ()> {
-        self.memory.tensors[first..]
-            .iter_mut()
-            .zip(counters)
-            .for_each(|(tensor, counters)| tensor.counters = counters);
+        self.memory.counters[first..][..counters.len()].copy_from_slice(&counters);
         done(())
     }
 

@@ -36,6 +36,11 @@ impl<'a> Gradient<'a> {
         Err(Error::Setting(format!("{dtype} data must start and end on a multiple of {size} bytes")))
     }
 
+    /// Its parts of at most `size` bytes.
+    pub(super) fn chunks(self, size: usize) -> impl Iterator<Item = Self> {
+        self.bytes.chunks(size).map(move |bytes| Self { bytes, ..self })
+    }
+
     pub(super) fn len(&self) -> u64 {
         (self.bytes.len() / self.dtype.size()) as u64
     }

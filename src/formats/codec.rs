@@ -1,183 +1,186 @@
-//! Converts runs of elements between their stored bytes and f32.
+//! Converts a lane's worth of elements between their stored bytes and f32. Twin of
+//! `shaders/formats/codec.wgsl`.
 //!
-//! Everything is inlined so that the CPU place can compile it for its SIMD level. Each `match`
-//! stands outside its loop for the same reason.
+//! The branches on formats go the same way all through a tensor, so they cost little, and one
+//! compiled loop serves every format.
 
-use std::iter::zip;
+use fearless_simd::Simd;
 
-use super::moments::{decode_mean, decode_squares, encode_mean, encode_squares, mean_unit};
-use super::noise::{Noise, WEIGHT_FIELD};
-use super::weights::{from_wide, join, split};
-use super::{Dtype, Layout, Plane, Remainder};
-use crate::rules::MAX_STATE;
+use super::moments::{byte, round_squares, six_bits, squares_mask};
+use super::noise::Draws;
+use super::{Layout, Plane, Remainder};
+use crate::lanes::{Lanes, Words};
+use crate::prefetch::prefetch;
+use crate::rules::{MAX_STATE, Number};
 
-/// The bits of a [`Plane::Moments`] below a [`Remainder::Packed`].
-const SQUARES: u16 = 0x7ff;
+/// The bits of the mean square: in 2 bytes, and in 3 with a remainder.
+const NARROW: u32 = 10;
+const WIDE: u32 = 11;
 
-/// The bits of the ratio and of the mean square: in 2 bytes, and in 3 with a remainder.
-const NARROW: (u32, u32) = (6, 10);
-const WIDE: (u32, u32) = (8, 11);
+/// The bits of a [`Plane::Moments`] that hold a [`Remainder::Packed`].
+pub const PACKED_REMAINDER: u16 = 0xf800;
 
+/// The entries of `size` bytes from `at` on: each in the top of its lane.
 #[inline(always)]
-fn halves(bytes: &[u8]) -> impl Iterator<Item = u16> {
-    bytes.as_chunks().0.iter().map(|half| u16::from_le_bytes(*half))
+pub fn load<S: Simd>(simd: S, size: usize, bytes: &[u8], at: usize) -> Words<S> {
+    if size == 4 {
+        Words::load(simd, entries(simd, 4, bytes, at))
+    } else {
+        Words::load_halves(simd, entries(simd, 2, bytes, at))
+    }
 }
 
 #[inline(always)]
-fn halves_mut(bytes: &mut [u8]) -> impl Iterator<Item = &mut [u8; 2]> {
-    bytes.as_chunks_mut().0.iter_mut()
+pub fn store<S: Simd>(size: usize, bytes: &mut [u8], at: usize, entries: Words<S>) {
+    if size == 4 {
+        entries.store(&mut bytes[4 * at..4 * (at + Lanes::<S>::LEN)]);
+    } else {
+        entries.store_halves(&mut bytes[2 * at..2 * (at + Lanes::<S>::LEN)]);
+    }
 }
 
 #[inline(always)]
-pub fn decode_values(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
-    #[inline(always)]
-    fn widen(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
-        for (value, half) in zip(values, halves(bytes)) {
-            *value = from_wide(dtype, u32::from(half) << 16);
-        }
-    }
-    match dtype {
-        Dtype::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
-        Dtype::Bf16 => widen(Dtype::Bf16, bytes, values),
-        Dtype::F16 => widen(Dtype::F16, bytes, values),
-    }
+fn entries<S: Simd>(simd: S, size: usize, bytes: &[u8], at: usize) -> &[u8] {
+    let bytes = &bytes[size * at..size * (at + Lanes::<S>::LEN)];
+    prefetch(simd.level(), bytes);
+    bytes
 }
 
-impl Layout {
-    /// Reads the weights' remainders, or zeros where there are none.
-    #[inline(always)]
-    pub fn decode_remainders(&self, planes: &[impl AsRef<[u8]>], remainders: &mut [i16]) {
-        let Some(plane) = self.remainder_plane() else { return remainders.fill(0) };
-        let others = if self.remainder == Remainder::Packed { SQUARES } else { 0 };
-        for (remainder, half) in zip(remainders, halves(planes[plane].as_ref())) {
-            *remainder = (half & !others) as i16;
-        }
-    }
+/// Some CPUs slow down a hundredfold on subnormals, which a decaying value would reach and never leave.
+#[inline(always)]
+fn flushed<S: Simd>(value: Lanes<S>) -> Lanes<S> {
+    Lanes::select(value, value.constant(0.0), value.abs().less(value.constant(f32::MIN_POSITIVE.into())))
+}
 
-    /// Stores as many of each remainder's leading bits as there is room for.
-    #[inline(always)]
-    pub fn encode_remainders(&self, remainders: &[i16], planes: &mut [impl AsMut<[u8]>]) {
-        let Some(plane) = self.remainder_plane() else { return };
-        let others = if self.remainder == Remainder::Packed { SQUARES } else { 0 };
-        for (half, &remainder) in zip(halves_mut(planes[plane].as_mut()), remainders) {
-            *half = (u16::from_le_bytes(*half) & others | remainder as u16 & !others).to_le_bytes();
-        }
-    }
+/// The planes of a run of elements, by what they hold. Those that a layout lacks are empty.
+///
+/// With `PLAIN`, each method compiles just what a layout of f32 planes needs.
+pub struct Planes<'a> {
+    slots: [&'a mut [u8]; MAX_STATE],
+    /// The bytes in an entry of each of `slots`, or 0.
+    sizes: [u8; MAX_STATE],
+    mean_slot: Option<u8>,
+    moments: &'a mut [u8],
+    ratios: &'a mut [u8],
+    kept: Remainder,
+    remainders: &'a mut [u8],
+}
 
-    #[inline(always)]
-    pub fn decode_weights(&self, bytes: &[u8], remainders: &[i16], weights: &mut [f32]) {
-        #[inline(always)]
-        fn join_all(dtype: Dtype, bytes: &[u8], remainders: &[i16], weights: &mut [f32]) {
-            for (weight, (half, &remainder)) in zip(weights, zip(halves(bytes), remainders)) {
-                *weight = join(dtype, half, remainder);
+/// Repeats a statement for each slot. A loop with so large a body would not be unrolled.
+macro_rules! each_slot {
+    ($slot:ident => $body:expr) => {{
+        let $slot = 0;
+        $body;
+        let $slot = 1;
+        $body;
+        let $slot = 2;
+        $body;
+        let $slot = 3;
+        $body;
+    }};
+}
+
+impl<'a> Planes<'a> {
+    /// `planes` are in the layout's order.
+    pub fn new(layout: &Layout, planes: impl IntoIterator<Item = &'a mut [u8]>) -> Self {
+        let mut sorted = Self {
+            slots: Default::default(),
+            sizes: [0; MAX_STATE],
+            mean_slot: None,
+            moments: &mut [],
+            ratios: &mut [],
+            kept: layout.remainder,
+            remainders: &mut [],
+        };
+        for (plane, bytes) in std::iter::zip(&layout.planes, planes) {
+            match *plane {
+                Plane::F32(slot) | Plane::Bf16(slot) => {
+                    (sorted.slots[slot], sorted.sizes[slot]) = (bytes, plane.size() as u8);
+                }
+                Plane::Moments(slot) => (sorted.moments, sorted.mean_slot) = (bytes, Some(slot as u8)),
+                Plane::Ratio => sorted.ratios = bytes,
+                Plane::Remainder => sorted.remainders = bytes,
             }
         }
-        match self.weights {
-            Dtype::F32 => decode_values(Dtype::F32, bytes, weights),
-            Dtype::Bf16 => join_all(Dtype::Bf16, bytes, remainders, weights),
-            Dtype::F16 => join_all(Dtype::F16, bytes, remainders, weights),
-        }
+        sorted
     }
 
-    /// Each weight must be within [`Layout::weight_limit`].
+    /// The state of the elements from `at` on, and their weights' remainders as signed numbers.
     #[inline(always)]
-    pub fn encode_weights(&self, weights: &[f32], noise: Noise, bytes: &mut [u8], remainders: &mut [i16]) {
-        let mut draw = noise.draws(WEIGHT_FIELD);
-        macro_rules! split_all {
-            ($dtype:ident, $kept:ident) => {
-                for ((half, remainder), &weight) in zip(zip(halves_mut(bytes), remainders), weights) {
-                    let parts = split(Dtype::$dtype, Remainder::$kept, weight, draw());
-                    (*half, *remainder) = (parts.0.to_le_bytes(), parts.1);
-                }
+    pub fn decode<S: Simd, const PLAIN: bool>(
+        &self,
+        simd: S,
+        at: usize,
+    ) -> ([Lanes<S>; MAX_STATE], Words<S>) {
+        let (zero, mut remainder) = (Lanes::zero(simd), Words::splat(simd, 0));
+        let mut state = [zero; MAX_STATE];
+        if !PLAIN && let Some(mean_slot) = self.mean_slot {
+            let packed = load(simd, 2, self.moments, at);
+            let (mean, squares);
+            if self.kept == Remainder::Packed {
+                remainder = (packed & (u32::from(PACKED_REMAINDER) << 16)).signed_shr(16);
+                squares = (packed << (15 - WIDE)) & squares_mask(WIDE);
+                mean = byte::decode(Words::load_bytes(simd, entries(simd, 1, self.ratios, at)), squares);
+            } else {
+                squares = (packed << (15 - NARROW)) & squares_mask(NARROW);
+                mean = six_bits::decode(packed.signed_shr(16 + NARROW), squares);
+            }
+            state = match mean_slot {
+                0 => [mean, squares.float(), zero, zero],
+                1 => [zero, mean, squares.float(), zero],
+                _ => [zero, zero, mean, squares.float()],
             };
         }
-        match (self.weights, self.remainder) {
-            (Dtype::F32, _) => bytes.copy_from_slice(bytemuck::cast_slice(weights)),
-            (Dtype::Bf16, Remainder::None) => split_all!(Bf16, None),
-            (Dtype::Bf16, Remainder::Whole) => split_all!(Bf16, Whole),
-            (Dtype::Bf16, Remainder::Packed) => split_all!(Bf16, Packed),
-            (Dtype::F16, Remainder::None) => split_all!(F16, None),
-            (Dtype::F16, Remainder::Whole) => split_all!(F16, Whole),
-            (Dtype::F16, Remainder::Packed) => split_all!(F16, Packed),
+        if PLAIN || self.sizes != [0; MAX_STATE] {
+            each_slot!(slot => if self.sizes[slot] != 0 {
+                state[slot] = load(simd, if PLAIN { 4 } else { self.sizes[slot].into() }, self.slots[slot], at).float();
+            });
         }
+        if !PLAIN && self.kept == Remainder::Whole {
+            remainder = load(simd, 2, self.remainders, at).signed_shr(16);
+        }
+        (state, remainder)
     }
 
-    /// Fills the slots that are stored. `scale` is the ratio scale that the planes were encoded with.
+    /// Stores state that is within [`Layout::state_limit`], and remainders as `split` gives them.
     #[inline(always)]
-    pub fn decode_state(&self, planes: &[impl AsRef<[u8]>], scale: f32, slots: &mut [&mut [f32]; MAX_STATE]) {
-        for (index, &plane) in self.planes.iter().enumerate() {
-            let bytes = planes[index].as_ref();
-            match plane {
-                Plane::F32(slot) => decode_values(Dtype::F32, bytes, slots[slot]),
-                Plane::Bf16(slot) => decode_values(Dtype::Bf16, bytes, slots[slot]),
-                Plane::Moments(slot) => {
-                    let (means, squares) = slots.split_at_mut(slot + 1);
-                    let moments = zip(zip(means[slot].iter_mut(), squares[0].iter_mut()), halves(bytes));
-                    let decode = |(ratio_bits, bits), half: u16, ratio| {
-                        let code = u32::from(half) & ((1u32 << bits) - 1);
-                        (
-                            decode_mean(ratio_bits, ratio, mean_unit(bits, code, scale)),
-                            decode_squares(bits, code),
-                        )
-                    };
-                    if self.remainder == Remainder::Packed {
-                        for (((mean, square), half), &ratio) in zip(moments, planes[index + 1].as_ref()) {
-                            (*mean, *square) = decode(WIDE, half, (ratio as i8).into());
-                        }
-                    } else {
-                        for ((mean, square), half) in moments {
-                            (*mean, *square) = decode(NARROW, half, (half as i16 >> 10).into());
-                        }
-                    }
-                }
-                Plane::Ratio | Plane::Remainder => {}
-            }
-        }
-    }
-
-    /// Stores the slots, and leaves the remainders as they are.
-    #[inline(always)]
-    pub fn encode_state(
-        &self,
-        slots: &[&mut [f32]; MAX_STATE],
-        scale: f32,
-        noise: Noise,
-        planes: &mut [impl AsMut<[u8]>],
+    pub fn encode<S: Simd, const PLAIN: bool>(
+        &mut self,
+        at: usize,
+        state: [Lanes<S>; MAX_STATE],
+        remainder: Words<S>,
+        draws: &Draws<S>,
     ) {
-        for (index, &plane) in self.planes.iter().enumerate() {
-            let (bytes, later) = planes[index..].split_at_mut(1);
-            let bytes = bytes[0].as_mut();
-            match plane {
-                Plane::F32(slot) => bytes.copy_from_slice(bytemuck::cast_slice(slots[slot])),
-                Plane::Bf16(slot) => {
-                    let mut draw = noise.draws(slot);
-                    for (half, &value) in zip(halves_mut(bytes), slots[slot].iter()) {
-                        *half = split(Dtype::Bf16, Remainder::None, value, draw()).0.to_le_bytes();
-                    }
+        if PLAIN || self.sizes != [0; MAX_STATE] {
+            each_slot!(slot => if self.sizes[slot] != 0 {
+                let bits = flushed(state[slot]).bits();
+                if PLAIN || self.sizes[slot] == 4 {
+                    store(4, self.slots[slot], at, bits);
+                } else {
+                    store(2, self.slots[slot], at, bits + (draws.at(slot, at) >> 16));
                 }
-                Plane::Moments(slot) => {
-                    let (mut draw_mean, mut draw_squares) = (noise.draws(slot), noise.draws(slot + 1));
-                    let moments = zip(halves_mut(bytes), zip(slots[slot].iter(), slots[slot + 1].iter()));
-                    let mut encode = |(ratio_bits, bits), mean, square| {
-                        let code = encode_squares(bits, square, draw_squares());
-                        (encode_mean(ratio_bits, mean, mean_unit(bits, code, scale), draw_mean()), code)
-                    };
-                    if self.remainder == Remainder::Packed {
-                        for ((half, (&mean, &square)), byte) in zip(moments, later[0].as_mut()) {
-                            let (ratio, code) = encode(WIDE, mean, square);
-                            (*byte, *half) = (
-                                ratio as u8,
-                                (u16::from_le_bytes(*half) & !SQUARES | code as u16).to_le_bytes(),
-                            );
-                        }
-                    } else {
-                        for (half, (&mean, &square)) in moments {
-                            let (ratio, code) = encode(NARROW, mean, square);
-                            *half = ((ratio << 10 | code) as u16).to_le_bytes();
-                        }
-                    }
-                }
-                Plane::Ratio | Plane::Remainder => {}
+            });
+        }
+        if !PLAIN && self.kept == Remainder::Whole {
+            store(2, self.remainders, at, remainder);
+        }
+        if !PLAIN && let Some(mean_slot) = self.mean_slot {
+            let (mean, squares, field) = match mean_slot {
+                0 => (state[0], state[1], 0),
+                1 => (state[1], state[2], 1),
+                _ => (state[2], state[3], 2),
+            };
+            let (squares, mean_noise, noise) =
+                (flushed(squares), draws.at(field, at), draws.at(field + 1, at));
+            if self.kept == Remainder::Packed {
+                let squares = round_squares(WIDE, squares, noise);
+                let ratio = byte::encode(mean, squares, mean_noise);
+                ratio.store_bytes(&mut self.ratios[at..at + Lanes::<S>::LEN]);
+                store(2, self.moments, at, remainder | squares >> (15 - WIDE));
+            } else {
+                let squares = round_squares(NARROW, squares, noise);
+                let ratio = six_bits::encode(mean, squares, mean_noise);
+                store(2, self.moments, at, ratio << (16 + NARROW) | squares >> (15 - NARROW));
             }
         }
     }

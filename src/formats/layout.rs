@@ -19,7 +19,7 @@ pub(crate) enum Plane {
     /// The moments of this slot and the next: 10 bits of mean square below 6 of ratio, or 11 below
     /// a [`Remainder::Packed`].
     Moments(usize),
-    /// An 8-bit ratio, directly after a `Moments` plane whose high bits hold the remainder.
+    /// The mean in a byte, directly after a `Moments` plane whose high bits hold the remainder.
     Ratio,
     /// A [`Remainder::Whole`].
     Remainder,
@@ -51,9 +51,16 @@ impl Layout {
     /// The most planes: one for each state value, and the remainder.
     pub const MAX_PLANES: usize = crate::rules::MAX_STATE + 1;
 
-    pub fn new(structure: &Structure, weights: Dtype, gradient: Dtype, format: StateFormat) -> Self {
+    /// Without `packs`, a compact format keeps each moment as it keeps any other value.
+    pub fn new(
+        structure: &Structure,
+        weights: Dtype,
+        gradient: Dtype,
+        format: StateFormat,
+        packs: bool,
+    ) -> Self {
         let compact = format != StateFormat::Full;
-        let moments = structure.moments.filter(|_| compact);
+        let moments = structure.moments.filter(|_| compact && packs);
         let remainder = match moments {
             _ if weights == Dtype::F32 || format == StateFormat::Minimal => Remainder::None,
             Some(_) => Remainder::Packed,
@@ -110,8 +117,13 @@ impl Layout {
         };
         match self.weights {
             Dtype::F32 => f32::MAX,
-            Dtype::Bf16 => super::weights::from_wide(Dtype::Bf16, 0x7f7f_0000 + beyond),
-            Dtype::F16 => super::weights::from_wide(Dtype::F16, 0x7bff_0000 + beyond),
+            Dtype::Bf16 => f32::from_bits(half::bf16::MAX.to_f32().to_bits() + beyond),
+            Dtype::F16 => f32::from_bits(half::f16::MAX.to_f32().to_bits() + (beyond >> 3)),
         }
+    }
+
+    /// The least size of a state value that might be rounded up to infinity.
+    pub fn state_limit(&self) -> f32 {
+        if self.moments().is_some() { super::moments::SQUARES_TOP } else { super::STATE_LIMIT }
     }
 }

@@ -1,21 +1,24 @@
 //! How weights, gradients and state are stored. Formats know no device, and of a rule only
 //! what it declares.
 //!
-//! The element-wise functions are twins of those in `shaders/formats/`. They are scalar and free
-//! of branches, so that the loops in `codec` vectorize.
+//! The element-wise functions are twins of those in `shaders/formats/`. They work on SIMD lanes,
+//! and are inlined so that the CPU's kernel keeps everything in registers.
 
 pub(crate) mod codec;
 mod decoded;
 mod layout;
 pub(crate) mod moments;
 pub(crate) mod noise;
-mod weights;
+pub(crate) mod weights;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use decoded::Decoded;
 pub(crate) use layout::{Layout, Plane, Remainder};
+
+/// The largest bf16. No format takes a state value of this size, which might round up to infinity.
+pub(crate) const STATE_LIMIT: f32 = bf16::MAX.to_f32_const();
 
 /// The number type of a tensor's weights or gradients. Arithmetic is always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,11 +50,15 @@ impl Dtype {
         }
     }
 
-    /// Reads little-endian `bytes` of this type.
+    /// Reads little-endian `bytes` of this type. Bytes after the last whole element, such as a
+    /// buffer's padding, are left out.
     pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
-        let mut values = vec![0.0; bytes.len() / self.size()];
-        codec::decode_values(self, bytes, &mut values);
-        values
+        let halves = bytes.as_chunks().0.iter();
+        match self {
+            Self::F32 => bytes.as_chunks().0.iter().map(|word| f32::from_le_bytes(*word)).collect(),
+            Self::Bf16 => halves.map(|half| bf16::from_le_bytes(*half).to_f32()).collect(),
+            Self::F16 => halves.map(|half| f16::from_le_bytes(*half).to_f32()).collect(),
+        }
     }
 }
 

@@ -1,5 +1,9 @@
 //! The noise of stochastic rounding. Twin of `shaders/formats/noise.wgsl`.
 
+use fearless_simd::Simd;
+
+use crate::lanes::Words;
+
 /// What the weight's rounding draws from; the state values draw from their slots' numbers.
 pub(crate) const WEIGHT_FIELD: usize = 4;
 
@@ -13,7 +17,8 @@ const STRIDES: [u32; 5] = [0x9e37_79b9, 0x6a09_e667, 0x4d82_b447, 0xa54f_f53b, 0
 /// uniform; successive ones spread evenly, so their errors largely cancel; and each costs one addition.
 ///
 /// A state value's next change depends on how it was last rounded, so a long even sequence would
-/// bias it by up to half a code. Its draws therefore jump to a random point at every eighth step.
+/// bias it by up to half a code. Its draws therefore take a new key at every eighth step, which also
+/// keeps the errors of a tensor's elements from leaning one way.
 #[derive(Clone, Copy)]
 pub(crate) struct Noise {
     key: u32,
@@ -30,25 +35,31 @@ impl Noise {
         Self { first: self.first.wrapping_add(elements as u32), ..self }
     }
 
-    /// One field's draws, of 32 bits, for element `first` and those after it.
+    /// The draws of every field, for element `first` and those after it.
     #[inline(always)]
-    pub fn draws(self, field: usize) -> impl FnMut() -> u32 {
-        let origin = self.key.wrapping_mul(STRIDES[field]);
-        let across = origin.rotate_left(16) | 1;
-        let step = if field == WEIGHT_FIELD { self.step } else { jumping(self.key, self.step) };
-        let mut next = origin
-            .wrapping_add(step.wrapping_mul(STRIDES[field]))
-            .wrapping_add(self.first.wrapping_mul(across));
-        move || {
-            let draw = next;
-            next = draw.wrapping_add(across);
-            draw
+    pub fn draws<S: Simd>(self, simd: S) -> Draws<S> {
+        let jumping = scramble(self.key.wrapping_add(self.step >> 3));
+        let mut draws = Draws([(Words::splat(simd, 0), 0); STRIDES.len()]);
+        for (field, stride) in STRIDES.into_iter().enumerate() {
+            let origin = if field == WEIGHT_FIELD { self.key } else { jumping }.wrapping_mul(stride);
+            let across = origin.rotate_left(16) | 1;
+            let start = origin.wrapping_add(self.step.wrapping_mul(stride));
+            draws.0[field] = ((Words::numbered(simd) + self.first) * across + start, across);
         }
+        draws
     }
 }
 
-fn jumping(key: u32, step: u32) -> u32 {
-    step.wrapping_add(scramble(key.wrapping_add(step >> 3)))
+/// For each field, the draws of the first lanes, and the stride from one element to the next.
+pub(crate) struct Draws<S: Simd>([(Words<S>, u32); STRIDES.len()]);
+
+impl<S: Simd> Draws<S> {
+    /// 32 uniform bits for one field of each element from `at` on.
+    #[inline(always)]
+    pub fn at(&self, field: usize, at: usize) -> Words<S> {
+        let (first, across) = self.0[field];
+        first + across.wrapping_mul(at as u32)
+    }
 }
 
 /// A hash of 32 bits. Twin of `shaders/scramble.wgsl`.

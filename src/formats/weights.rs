@@ -4,55 +4,76 @@
 //! mantissa. For bf16 that is simply the f32. A weight is its wide form rounded to the upper half,
 //! and its remainder is the signed difference.
 
-use super::{Dtype, Remainder};
+use fearless_simd::Simd;
 
-const SIGN: u32 = 1 << 31;
-/// The smallest normal f16, and f32's exponent bias less f16's, as f32 bits.
-const F16_NORMAL: u32 = 113 << 23;
+use super::{Dtype, Remainder};
+use crate::lanes::{Lanes, Words};
+use crate::rules::Number;
+
+pub const SIGN: u32 = 1 << 31;
+/// f32's exponent bias less f16's, as f32 bits.
 const F16_REBIAS: u32 = 112 << 23;
 
-#[inline(always)]
-pub fn to_wide(dtype: Dtype, value: f32) -> u32 {
-    let bits = value.to_bits();
-    if dtype != Dtype::F16 {
-        return bits;
-    }
-    let normal = (bits & !SIGN).wrapping_sub(F16_REBIAS) << 3;
-    // Adding the smallest normal lines a subnormal's bits up as a mantissa.
-    let subnormal = (value.abs() + f32::from_bits(F16_NORMAL)).to_bits().wrapping_sub(F16_NORMAL) << 3;
-    bits & SIGN | if bits & !SIGN < F16_NORMAL { subnormal } else { normal }
-}
+/// The smallest normal f16. A subnormal a has the bits that (a + this) / 2 would have if it were
+/// normal, and only for a subnormal is that the larger of the two.
+const F16_NORMAL: f64 = 1.0 / 16_384.0;
 
 #[inline(always)]
-pub fn from_wide(dtype: Dtype, wide: u32) -> f32 {
+fn to_wide<S: Simd>(dtype: Dtype, value: Lanes<S>) -> Words<S> {
     if dtype != Dtype::F16 {
-        return f32::from_bits(wide);
+        return value.bits();
     }
-    let size = wide & !SIGN;
-    let subnormal = (size as i32 as f32 * (1.0 / (1u64 << 40) as f32)).to_bits();
-    let normal = (size >> 3) + if size >= 0x7c00_0000 { 2 * F16_REBIAS } else { F16_REBIAS };
-    f32::from_bits(wide & SIGN | if size < 0x0400_0000 { subnormal } else { normal })
+    let normal = value.abs().max(value.abs().mul_add(value.constant(0.5), value.constant(F16_NORMAL / 2.0)));
+    (value.bits() & SIGN) | (normal.bits() - F16_REBIAS) << 3
 }
 
-/// The full-precision weight.
+/// An f16 that is not finite comes out as 65,536 or more; see [`or_nan`].
 #[inline(always)]
-pub fn join(dtype: Dtype, weight: u16, remainder: i16) -> f32 {
-    let rounded = u32::from(weight) << 16;
-    let wide = rounded.wrapping_add_signed(remainder.into());
+pub fn from_wide<S: Simd>(dtype: Dtype, wide: Words<S>) -> Lanes<S> {
+    if dtype != Dtype::F16 {
+        return wide.float();
+    }
+    let normal = (((wide & !SIGN) >> 3) + F16_REBIAS).float();
+    let size = normal.min(normal.mul_add(normal.constant(2.0), normal.constant(-F16_NORMAL)));
+    ((wide & SIGN) | size.bits()).float()
+}
+
+/// `value`, or NaN if the `stored` number that it comes from is not finite.
+#[inline(always)]
+pub fn or_nan<S: Simd>(dtype: Dtype, stored: Words<S>, value: Lanes<S>) -> Lanes<S> {
+    let exponent = if dtype == Dtype::F16 { 0x7c00_0000 } else { 0x7f80_0000 };
+    Lanes::select(value, value.constant(f64::NAN), ((stored & exponent) ^ exponent).is_zero())
+}
+
+/// The full-precision weight, from the weight in the upper half of `rounded`.
+#[inline(always)]
+pub fn join<S: Simd>(dtype: Dtype, rounded: Words<S>, remainder: Words<S>) -> Lanes<S> {
+    let wide = rounded + remainder;
     // The caller may have written zero over a weight with a negative remainder. Beside a bf16 zero
     // any remainder is subnormal, so there the cheaper test will do.
-    let stale = if dtype == Dtype::Bf16 { rounded & !SIGN == 0 } else { (wide ^ rounded) & SIGN != 0 };
-    from_wide(dtype, if stale { rounded } else { wide })
+    let joined = if dtype == Dtype::F16 {
+        Lanes::select(rounded.float(), wide.float(), ((wide ^ rounded) & SIGN).is_zero())
+    } else {
+        Lanes::select(wide.float(), rounded.float(), (rounded & !SIGN).is_zero())
+    };
+    from_wide(dtype, joined.bits())
 }
 
-/// The weight and remainder of `value`, rounding with `noise` what `kept` has no room for.
+/// The weight and the remainder of `value`, each in an upper half, rounding with `noise` what `kept`
+/// has no room for.
 #[inline(always)]
-pub fn split(dtype: Dtype, kept: Remainder, value: f32, noise: u32) -> (u16, i16) {
-    let wide = to_wide(dtype, value);
-    let wide = match kept {
-        Remainder::Whole => wide,
-        Remainder::Packed => wide.wrapping_add(noise >> 21) & !0x7ff,
-        Remainder::None => wide.wrapping_add(noise >> 16) & !0xffff,
-    };
-    ((wide.wrapping_add(0x8000) >> 16) as u16, wide as i16)
+pub fn split<S: Simd>(
+    dtype: Dtype,
+    kept: Remainder,
+    value: Lanes<S>,
+    noise: Words<S>,
+) -> (Words<S>, Words<S>) {
+    let mut wide = to_wide(dtype, value);
+    if kept == Remainder::None {
+        return (wide + (noise >> 16), wide & 0);
+    }
+    if kept == Remainder::Packed {
+        wide = (wide + (noise >> 21)) & !0x7ff;
+    }
+    (wide + 0x8000, wide << 16)
 }

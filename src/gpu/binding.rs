@@ -21,7 +21,7 @@ pub struct Binding {
     /// With its class.
     pub(super) prepares: Vec<(usize, Dispatch)>,
     steps: Vec<Bound>,
-    /// `steps` with their pipelines: unguarded, and guarded.
+    /// `steps` with their pipelines: those that do not clip by value, and those that do.
     ready: [OnceLock<Vec<Dispatch>>; 2],
     /// Planned when a guard first measures this binding.
     norm: OnceLock<Norm>,
@@ -97,12 +97,12 @@ impl Binding {
         self.prepares.len() + self.steps.len()
     }
 
-    pub(super) fn steps(&self, engine: &Engine, guarded: bool) -> Result<&[Dispatch]> {
-        let ready = &self.ready[usize::from(guarded)];
+    pub(super) fn steps(&self, engine: &Engine, clamps: bool) -> Result<&[Dispatch]> {
+        let ready = &self.ready[usize::from(clamps)];
         if let Some(steps) = ready.get() {
             return Ok(steps);
         }
-        let steps = self.steps.iter().map(|step| step.compile(engine, guarded)).collect::<Result<_>>()?;
+        let steps = self.steps.iter().map(|step| step.compile(engine, clamps)).collect::<Result<_>>()?;
         Ok(ready.get_or_init(|| steps))
     }
 
@@ -166,7 +166,7 @@ fn plan(
                 sizes: (layout.weights.size() as u32, layout.gradient.size() as u32),
             };
             planned.extend(packer.pack(segments, partials).into_iter().map(|batch| {
-                let variant = Variant { pass, wide, guarded: false, windows: batch.kind };
+                let variant = Variant { pass, wide, clamps: false, windows: batch.kind };
                 Planned { class, variant, jobs: tables.add(resources, &batch.jobs), batch }
             }));
         }
@@ -201,7 +201,7 @@ impl Planned {
     }
 }
 
-/// A dispatch but for its pipeline, which depends on whether the step is guarded.
+/// A dispatch but for its pipeline, which depends on whether the step clips by value.
 struct Bound {
     class: usize,
     variant: Variant,
@@ -210,10 +210,10 @@ struct Bound {
 }
 
 impl Bound {
-    fn compile(&self, engine: &Engine, guarded: bool) -> Result<Dispatch> {
+    fn compile(&self, engine: &Engine, clamps: bool) -> Result<Dispatch> {
         let pipeline = engine.classes[self.class]
             .kernels
-            .pipeline(&engine.resources, Variant { guarded, ..self.variant })?;
+            .pipeline(&engine.resources, Variant { clamps, ..self.variant })?;
         Ok(Dispatch { pipeline, bind_group: self.bind_group.clone(), grid: self.grid })
     }
 }

@@ -13,7 +13,6 @@ use super::{layouts, source};
 use crate::formats::noise::seed_key;
 use crate::guard::Scaler;
 use crate::plan::{Numbers, Plan};
-use crate::rules::Declaration;
 use crate::{Config, Error, GuardConfig, Report, Result, Rule};
 
 pub(super) struct Engine {
@@ -85,7 +84,7 @@ impl Engine {
         for ((class, mut arena), (count, groups)) in plan.classes.iter().zip(arenas).zip(members) {
             let structure = &class.structure;
             let module =
-                resources.checked_module(structure.name, structure.wgsl, &source::prepare(structure)).await?;
+                resources.checked_module(structure.name, structure.wgsl, &source::prepare(class)).await?;
             let subject =
                 Subject { class: class.clone(), tiling: arena.tiling.clone(), averaged: plan.averaged };
             let kernels = Kernels::new(&resources, subject, config.launch).await?;
@@ -159,8 +158,6 @@ impl Engine {
                 weight_decay: numbers.weight_decay as f32,
                 average_rate: numbers.average_rate as f32,
                 seed_key: seed_key(seed),
-                ratio_unit: numbers.ratio_unit as f32,
-                squares_decay: Declaration::decay_fields(numbers.squares_decay),
             }));
             bytes.extend_from_slice(bytemuck::cast_slice(&numbers.hyper));
         }

@@ -36,9 +36,9 @@ impl Kernels {
         }
         let usual = source::kernel(
             &subject,
-            Variant { pass: Pass::Step, wide: true, guarded: false, windows: Windows::Apart },
+            Variant { pass: Pass::Step, wide: true, clamps: false, windows: Windows::Apart },
             step,
-            false,
+            true,
         );
         let structure = &subject.class.structure;
         resources.checked_module(structure.name, structure.wgsl, &usual).await?;
@@ -91,8 +91,8 @@ impl Kernels {
             let launch = self.launch(variant.pass);
             // SwiftShader, the software driver of browsers, takes minutes or more to compile eight
             // written-out elements inside the loop over units.
-            let looped = cfg!(target_family = "wasm") && resources.software && launch.units > 1;
-            let text = source::kernel(&self.subject, variant, launch, looped);
+            let written_out = !(cfg!(target_family = "wasm") && resources.software);
+            let text = source::kernel(&self.subject, variant, launch, written_out);
             let layout = self.layout(resources, variant.pass, variant.windows);
             Ok(resources.pipeline(
                 &resources.module(self.subject.class.structure.name, &text),

@@ -58,11 +58,12 @@ twins! {
     struct Counters {
         saved: [f32; 4],
         steps: u64,
-        ratio_scale: f32,
         started: u32,
+        padding: u32,
     }
     struct Ledger {
-        faults: [u64; 2],
+        non_finite: u64,
+        padding: u64,
         steps_taken: u64,
         steps_skipped: u64,
         last: Verdict,
@@ -81,8 +82,6 @@ twins! {
         weight_decay: f32,
         average_rate: f32,
         seed_key: u32,
-        ratio_unit: f32,
-        squares_decay: [f32; 3],
     }
     struct Job {
         len: u32,
@@ -98,7 +97,7 @@ twins! {
 
 /// The size of a `Record` whose `Hyper` has this many words. The host never looks inside one.
 pub(super) fn record_size(hyper_words: usize) -> u64 {
-    (64 + 4 * hyper_words as u64).next_multiple_of(16)
+    (92 + 4 * hyper_words as u64).next_multiple_of(16)
 }
 
 /// `NORM_SHIFT` in `shaders/ledger.wgsl`, as it acts on a square.
@@ -157,23 +156,14 @@ impl From<Scaler> for Guard {
 }
 
 impl From<Ledger> for Report {
-    fn from(Ledger { faults: [non_finite, clamped], steps_taken, steps_skipped, last }: Ledger) -> Self {
+    fn from(Ledger { non_finite, steps_taken, steps_skipped, last, .. }: Ledger) -> Self {
         let gradient_norm = (last.norm >= 0.0).then(|| f64::from(last.norm) * 2f64.powi(last.norm_exponent));
-        Self {
-            steps_taken,
-            steps_skipped,
-            non_finite,
-            clamped,
-            gradient_norm,
-            loss_scale: last.loss_scale.into(),
-        }
+        Self { steps_taken, steps_skipped, non_finite, gradient_norm, loss_scale: last.loss_scale.into() }
     }
 }
 
 impl From<Report> for Ledger {
-    fn from(
-        Report { steps_taken, steps_skipped, non_finite, clamped, gradient_norm, loss_scale }: Report,
-    ) -> Self {
+    fn from(Report { steps_taken, steps_skipped, non_finite, gradient_norm, loss_scale }: Report) -> Self {
         let norm = gradient_norm.unwrap_or(-1.0);
         let norm_exponent = if norm > 0.0 { norm.log2() as i32 } else { 0 };
         let last = Verdict {
@@ -182,19 +172,19 @@ impl From<Report> for Ledger {
             loss_scale: loss_scale as f32,
             ..Verdict::default()
         };
-        Self { faults: [non_finite, clamped], steps_taken, steps_skipped, last }
+        Self { non_finite, padding: 0, steps_taken, steps_skipped, last }
     }
 }
 
 impl From<Counters> for crate::step::Counters {
-    fn from(Counters { saved, steps, ratio_scale, started }: Counters) -> Self {
-        Self { steps, saved: saved.map(f64::from), ratio_scale, started: started != 0 }
+    fn from(Counters { saved, steps, started, .. }: Counters) -> Self {
+        Self { steps, saved: saved.map(f64::from), started: started != 0 }
     }
 }
 
 impl From<crate::step::Counters> for Counters {
-    fn from(crate::step::Counters { steps, saved, ratio_scale, started }: crate::step::Counters) -> Self {
-        Self { saved: saved.map(|value| value as f32), steps, ratio_scale, started: started.into() }
+    fn from(crate::step::Counters { steps, saved, started }: crate::step::Counters) -> Self {
+        Self { saved: saved.map(|value| value as f32), steps, started: started.into(), padding: 0 }
     }
 }
 

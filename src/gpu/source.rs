@@ -6,7 +6,7 @@ use super::arena::{Row, Tiling};
 use crate::formats::{Layout, Plane};
 use crate::plan::{Class, Plan};
 use crate::rules::{Field, MAX_STATE, Structure};
-use crate::{Config, Launch, Params, Result, Rule};
+use crate::{Config, Dtype, Launch, Params, Result, Rule};
 
 macro_rules! files {
     ($($name:literal),+) => { concat!($(include_str!(concat!("../../shaders/", $name, ".wgsl")), "\n"),+) };
@@ -56,8 +56,8 @@ impl Windows {
 pub(super) struct Variant {
     pub pass: Pass,
     pub wide: bool,
-    /// Whether a step may clip, which costs a few instructions an element.
-    pub guarded: bool,
+    /// Whether a step clips by value, which costs two instructions an element.
+    pub clamps: bool,
     pub windows: Windows,
 }
 
@@ -96,21 +96,21 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             averaged: plan.averaged,
         };
         let prefix = format!("{}/{}/{}", class.structure.name, class.layout.weights, class.layout.gradient);
-        all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(&class.structure) });
+        all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(class) });
         let kinds = [
             ("step", Pass::Step, false, Windows::Apart),
             ("step", Pass::Step, false, Windows::Any(1)),
-            ("guarded", Pass::Step, true, Windows::Apart),
-            ("guarded", Pass::Step, true, Windows::Any(3)),
-            ("guarded", Pass::Step, true, Windows::Any(MAX_WINDOWS)),
+            ("clamping", Pass::Step, true, Windows::Apart),
+            ("step", Pass::Step, false, Windows::Any(8)),
+            ("step", Pass::Step, false, Windows::Any(MAX_WINDOWS)),
             ("norm", Pass::Norm, false, Windows::Any(1)),
-            ("norm", Pass::Norm, false, Windows::Any(3)),
+            ("norm", Pass::Norm, false, Windows::Any(MAX_WINDOWS)),
         ];
-        for (kind, pass, guarded, windows) in kinds {
+        for (kind, pass, clamps, windows) in kinds {
             let launch =
                 if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
             for (wide, width) in [(true, "wide"), (false, "narrow")] {
-                let source = kernel(&subject, Variant { pass, wide, guarded, windows }, launch, false);
+                let source = kernel(&subject, Variant { pass, wide, clamps, windows }, launch, true);
                 all.push(Shader { name: format!("{prefix}/{kind}/{width}/{}", windows.count()), source });
             }
         }
@@ -122,20 +122,18 @@ pub(super) fn guard(workgroup_size: u32) -> String {
     format!("const WORKGROUP = {workgroup_size}u;\n{}", files!("ledger", "reduce", "guard"))
 }
 
-pub(super) fn prepare(structure: &Structure) -> String {
-    format!(
-        "{}const SQUARES_GRADIENT = {};\n{}",
-        rule(structure),
-        structure.squares_gradient(),
-        files!("prepare")
-    )
+pub(super) fn prepare(Class { structure, layout }: &Class) -> String {
+    let mut text = rule(structure) + files!("prepare");
+    emit!(text, "const SQUARES_GRADIENT = {};", structure.squares_gradient());
+    emit!(text, "const F16_GRADIENT = {};", layout.gradient == Dtype::F16);
+    text
 }
 
-/// With `looped`, a step loops over the elements of a unit, which are otherwise written out.
-pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, looped: bool) -> String {
+/// Without `written_out`, every unit takes the careful loop over its elements.
+pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, written_out: bool) -> String {
     let Subject { class, tiling, averaged } = subject;
     let mut text = match variant.pass {
-        Pass::Step => rule(&class.structure) + files!("formats/codec", "element", "step"),
+        Pass::Step => rule(&class.structure) + files!("formats/moments", "formats/codec", "element", "step"),
         Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
     };
     text += files!("formats/words", "jobs");
@@ -145,7 +143,7 @@ pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, looped
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant);
     if variant.pass == Pass::Step {
-        emit!(text, "const GUARDED = {};\nconst LOOPED = {looped};", variant.guarded);
+        emit!(text, "const CLAMPS = {};\nconst WRITTEN_OUT = {written_out};", variant.clamps);
         formats(&mut text, class, tiling);
         state(&mut text, tiling, *averaged);
     }
@@ -158,15 +156,7 @@ fn rule(structure: &Structure) -> String {
     if !defines(structure.wgsl, "prepare") {
         text += files!("rules/default_prepare");
     }
-    text += files!(
-        "rules/prelude",
-        "scramble",
-        "formats/noise",
-        "formats/weights",
-        "formats/moments",
-        "ledger",
-        "record"
-    );
+    text += files!("rules/prelude", "scramble", "formats/noise", "formats/weights", "ledger", "record");
     for (name, on) in &structure.flags {
         emit!(text, "const {name} = {on};");
     }
@@ -258,9 +248,12 @@ fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
         word += plane.size() * tiling.unit / 4;
     }
     let vector = |[x, y, z, w]: [usize; MAX_STATE]| format!("vec4u({x}u, {y}u, {z}u, {w}u)");
+    let [a, b, c, d] = class.structure.stored_slots();
     let constants = [
         ("WEIGHT_DTYPE", format!("DTYPE_{weights}").to_uppercase()),
         ("WEIGHT_LIMIT", format!("{:#x}u", class.layout.weight_limit().to_bits())),
+        ("STATE_LIMIT", format!("{:#x}u", class.layout.state_limit().to_bits())),
+        ("STORED", format!("vec4({a}, {b}, {c}, {d})")),
         ("REMAINDER", format!("REMAINDER_{remainder:?}").to_uppercase()),
         ("REMAINDER_AT", format!("{remainder_at}u")),
         ("SLOT_BITS", vector(slot_bits)),

@@ -106,7 +106,8 @@ impl Declaration {
     /// (1 − β) and `ln`, each worked out in f64.
     pub fn decay(mut self, name: &'static str, beta: f64) -> Self {
         self.structure.fields.push((name, Field::Decay));
-        self.hyper.extend(Self::decay_fields(beta));
+        // ln 0 is −∞, which WGSL need not handle; e⁻⁸⁰ is as good as 0.
+        self.hyper.extend([beta, 1.0 - beta, beta.ln().max(-80.0)].map(|field| field as f32));
         self.checked(is_decay(name, beta))
     }
 
@@ -159,11 +160,6 @@ impl Declaration {
         self.structure.stored().map(|(_, name)| name).collect()
     }
 
-    pub(crate) fn decay_fields(beta: f64) -> [f32; 3] {
-        // ln 0 is −∞, which WGSL need not handle; e⁻⁸⁰ is as good as 0.
-        [beta, 1.0 - beta, beta.ln().max(-80.0)].map(|field| field as f32)
-    }
-
     fn checked(mut self, result: Result<()>) -> Self {
         self.error = self.error.or(result.err());
         self
@@ -174,6 +170,11 @@ impl Structure {
     /// The slots that hold a value, with their names.
     pub fn stored(&self) -> impl Iterator<Item = (usize, &'static str)> + '_ {
         self.slots.iter().enumerate().filter_map(|(slot, (name, kind))| kind.map(|_| (slot, *name)))
+    }
+
+    /// Whether each slot holds a value.
+    pub fn stored_slots(&self) -> [bool; MAX_STATE] {
+        std::array::from_fn(|slot| self.slots.get(slot).is_some_and(|(_, kind)| kind.is_some()))
     }
 
     /// Whether a gradient whose square overflows is refused.

@@ -9,10 +9,10 @@ pub(crate) use place::{Field, GRAIN, Place, Task, chunks, done};
 pub(crate) use settings::{SavedSettings, Settings};
 
 use crate::formats::noise::Noise;
-use crate::formats::{Decoded, moments};
-use crate::plan::{Numbers, Plan};
+use crate::formats::{Decoded, STATE_LIMIT};
+use crate::plan::Plan;
 use crate::rules::Kind;
-use crate::step::{Counters, STATE_LIMIT};
+use crate::step::Counters;
 use crate::{Dtype, Error, ParamId, Result};
 
 /// Access to an optimizer's state, as f32 whatever its format, and in bounded extra memory.
@@ -32,15 +32,6 @@ pub struct State<'a> {
     pub(crate) settings: &'a mut dyn Settings,
     pub(crate) plan: &'a Plan,
     pub(crate) place: Box<dyn Place + 'a>,
-}
-
-/// The ratio scale for moments that are encoded outside a step.
-pub(crate) fn resting_scale(numbers: &Numbers, steps: u64) -> f32 {
-    moments::ratio_scale(
-        numbers.ratio_unit,
-        numbers.squares_decay,
-        if steps == 0 { f64::INFINITY } else { steps as f64 },
-    )
 }
 
 /// Where the elements of `wanted` that lie in `chunk` are: in the chunk, and in `wanted`.
@@ -87,10 +78,10 @@ impl<'a> State<'a> {
         range: impl RangeBounds<u64>,
     ) -> Result<Vec<f32>> {
         let (tensor, wanted) = self.resolve(id, range)?;
-        let (slot, scale) = (self.plan.slot(tensor, name)?, self.counters(tensor).await?.ratio_scale);
+        let slot = self.plan.slot(tensor, name)?;
         let mut values = self.result(&wanted)?;
         for chunk in self.chunks(tensor, &wanted) {
-            let (_, decoded) = self.decoded(tensor, &chunk, scale).await?;
+            let (_, decoded) = self.decoded(tensor, &chunk).await?;
             values.extend_from_slice(&decoded.slots[slot][overlap(&chunk, &wanted).0]);
         }
         Ok(values)
@@ -127,25 +118,15 @@ impl<'a> State<'a> {
             return Err(self.error(tensor, "its two moments are stored as one; set both in one call".into()));
         }
 
-        let mut counters = self.counters(tensor).await?;
-        if counters.ratio_scale == 0.0 {
-            counters.ratio_scale =
-                resting_scale(&self.settings.numbers(self.plan)?[self.plan.group_of[tensor]], counters.steps);
-            self.place.write_counters(tensor, vec![counters]).await?;
-        }
+        let counters = self.counters(tensor).await?;
         for chunk in self.chunks(tensor, &wanted) {
-            let (mut planes, mut decoded) = self.decoded(tensor, &chunk, counters.ratio_scale).await?;
+            let (mut planes, mut decoded) = self.decoded(tensor, &chunk).await?;
             let (inside, given) = overlap(&chunk, &wanted);
             for ((_, values), &slot) in values.iter().zip(&slots) {
                 decoded.slots[slot][inside.clone()].copy_from_slice(&values[given.clone()]);
             }
             let mut encoded = planes.clone();
-            decoded.encode(
-                &class.layout,
-                counters.ratio_scale,
-                self.noise(tensor, counters.steps, chunk.start),
-                &mut encoded,
-            );
+            decoded.encode(&class.layout, self.noise(tensor, counters.steps, chunk.start), &mut encoded);
             for ((plane, encoded), kind) in planes.iter_mut().zip(encoded).zip(&class.layout.planes) {
                 let bytes = inside.start * kind.size()..inside.end * kind.size();
                 plane[bytes.clone()].copy_from_slice(&encoded[bytes]);
@@ -161,13 +142,9 @@ impl<'a> State<'a> {
         let (tensor, wanted) = self.resolve_weights(id, range)?;
         let mut values = self.result(&wanted)?;
         for chunk in self.chunks(tensor, &wanted) {
-            let (_, Decoded { remainders, .. }) = self.decoded(tensor, &chunk, 0.0).await?;
-            let mut weights = vec![0.0; remainders.len()];
-            self.plan.class(tensor).layout.decode_weights(
-                &self.read(tensor, Field::Weights, &chunk).await?[0],
-                &remainders,
-                &mut weights,
-            );
+            let (_, Decoded { remainders, .. }) = self.decoded(tensor, &chunk).await?;
+            let stored = self.read(tensor, Field::Weights, &chunk).await?;
+            let weights = self.plan.class(tensor).layout.decode_weights(&stored[0], &remainders);
             values.extend_from_slice(&weights[overlap(&chunk, &wanted).0]);
         }
         Ok(values)
@@ -181,7 +158,7 @@ impl<'a> State<'a> {
             return Err(self.error(tensor, format!("{} weights cannot be {bad:?}", layout.weights)));
         }
         for chunk in self.chunks(tensor, &wanted) {
-            let (mut planes, Decoded { mut remainders, .. }) = self.decoded(tensor, &chunk, 0.0).await?;
+            let (mut planes, Decoded { mut remainders, .. }) = self.decoded(tensor, &chunk).await?;
             let mut weights = self.read(tensor, Field::Weights, &chunk).await?;
             let ((inside, given), size) = (overlap(&chunk, &wanted), layout.weights.size());
             let noise = self.noise(tensor, 0, chunk.start).skip(inside.start);
@@ -282,15 +259,10 @@ impl<'a> State<'a> {
         Ok(arrays)
     }
 
-    async fn decoded(
-        &mut self,
-        tensor: usize,
-        chunk: &Range<u64>,
-        scale: f32,
-    ) -> Result<(Vec<Vec<u8>>, Decoded)> {
+    async fn decoded(&mut self, tensor: usize, chunk: &Range<u64>) -> Result<(Vec<Vec<u8>>, Decoded)> {
         let planes = self.read(tensor, Field::Planes, chunk).await?;
         let decoded =
-            Decoded::new(&self.plan.class(tensor).layout, &planes, (chunk.end - chunk.start) as usize, scale);
+            Decoded::new(&self.plan.class(tensor).layout, &planes, (chunk.end - chunk.start) as usize);
         Ok((planes, decoded))
     }
 }

@@ -144,7 +144,7 @@ fn a_bad_file_is_refused_and_changes_nothing() {
             (good[..100].to_vec(), &["truncated"]),
             (Vec::new(), &["truncated"]),
             (b"some other kind of file".to_vec(), &["not a safetensors file"]),
-            (edited(&good, r#"version\":1"#, r#"version\":2"#), &["version 2", "newer"]),
+            (edited(&good, r#"version\":2"#, r#"version\":3"#), &["version 3", "newer"]),
             (edited(&good, r#"\"head\""#, r#"\"tail\""#), &["`head`", "`tail`"]),
             (edited(&good, "average/head", "average/hexd"), &["average/head"]),
             (edited(&good, "NAdam", "RAdam"), &["RAdam", "NAdam"]),

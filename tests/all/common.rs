@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 use std::sync::LazyLock;
 
 use fusestep::conformance::{Packing, Place, Rig};
-use fusestep::{Adam, Config, Dtype, Gpu, GuardConfig, ParamId, Params, Report, Rule, wgpu};
+use fusestep::{Adam, Config, Dtype, Gpu, GuardConfig, ParamId, Params, Report, Rule, StateFormat, wgpu};
 pub use pollster::block_on;
 
 /// Opens a device with no features. With no adapter it panics, with the error that names the fix.
@@ -53,6 +53,13 @@ pub fn fast_places() -> [Place<'static>; 2] {
 
 pub fn places() -> [Place<'static>; 3] {
     [Place::Gpu(gpu()), Place::Cpu, Place::Reference]
+}
+
+/// Each type of weights with each format of state.
+pub fn formats() -> impl Iterator<Item = (Dtype, StateFormat)> {
+    [Dtype::F32, Dtype::Bf16, Dtype::F16]
+        .into_iter()
+        .flat_map(|dtype| StateFormat::ALL.map(|format| (dtype, format)))
 }
 
 /// Adam with a learning rate of 0.1, whose first step takes 1 to 0.9.

@@ -68,11 +68,11 @@ fn a_small_gradient_beside_a_large_one_keeps_its_momentum() {
 #[test]
 fn the_mean_square_decays_and_the_weights_come_to_rest() {
     for beta1 in [0.9, 0.99] {
-        for mut one in each(Adam { lr: 1e-3, betas: (beta1, 0.999), ..adam() }, 2000) {
+        for mut one in each(Adam { lr: 1e-3, betas: (beta1, 0.999), ..adam() }, 20_000) {
             one.rig
                 .state()
                 .unwrap()
-                .set_values(one.id, 0, &[("exp_avg", &[0.3; 2000]), ("exp_avg_sq", &[1.0; 2000])])
+                .set_values(one.id, 0, &[("exp_avg", &[0.3; 20_000]), ("exp_avg_sq", &[1.0; 20_000])])
                 .unwrap();
             assert_close(&[mean(&one.steps(1000, &[0.0]).values("exp_avg_sq"))], &[0.368], 0.005);
             assert_eq!(one.x(), one.steps(20, &[0.0]).x());
@@ -135,11 +135,54 @@ fn a_shard_rounds_as_its_part_of_the_whole() {
     }
 }
 
+/// Nine gradients in ten pull towards 0, and the tenth, which is far larger, towards 10.
 #[test]
-fn gradients_too_large_for_the_format_are_clamped_and_reported() {
-    for mut one in each(adam(), 1000) {
-        assert_close(&[mean(&one.steps(5, &[1e9, 1e4]).x())], &[0.5], 0.01);
-        assert_eq!((one.report().clamped, one.report().non_finite), (2500, 0));
+fn large_rare_gradients_count_in_full() {
+    for mut one in each(Adam { lr: 0.01, ..adam() }, 64) {
+        let mut late = Vec::new();
+        for step in 0..3000 {
+            let (x, target) = (one.stored(), if step % 10 == 0 { 10.0 } else { 0.0 });
+            one.step(&x.iter().map(|x| 65_536.0 * (x - target) as f32).collect::<Vec<_>>());
+            late.extend((step >= 2900).then(|| mean(&x)));
+        }
+        assert_close(&[mean(&late)], &[1.0], 0.05);
+    }
+}
+
+#[test]
+fn gradients_at_either_end_of_f32s_range_travel_as_with_full_state() {
+    for (g, eps) in [(1e-15, 1e-15), (1e-17, 1e-18), (1e15, 1e-8), (1.7e19, 1e-8)] {
+        let rule = Adam { lr: 0.01, eps, ..adam() };
+        let gradient: Vec<_> = noise(0, 500).iter().map(|share| g * (0.75 + share / 4.0)).collect();
+        let travel = 1.0 - mean(&One::new(Place::Cpu, rule, 500).steps(50, &gradient).x());
+        for mut one in each(rule, 500) {
+            assert_close(&[1.0 - mean(&one.steps(50, &gradient).x())], &[travel], 0.02 * travel);
+            assert_eq!(one.report().non_finite, 0);
+        }
+    }
+}
+
+#[test]
+fn an_element_that_sits_out_keeps_its_moments() {
+    for mut one in each(adam(), 2000) {
+        let moments = |one: &mut One<Adam>| (one.values("exp_avg"), one.values("exp_avg_sq"));
+        let before = moments(one.step(&[1.0]));
+        assert_eq!(moments(one.steps(999, &[f32::NAN])), before);
+        assert_close(&[mean(&one.x()) - mean(&one.step(&[0.0]).x())], &[0.226], 0.005);
+    }
+}
+
+#[test]
+fn betas_beyond_the_codes_range_keep_wider_moments() {
+    let slow = Adam { lr: 0.01, betas: (0.9, 0.999_999), ..adam() };
+    let config = Config::new(slow).state(StateFormat::Compact);
+    assert_eq!(config.footprint(&Params::vector(1)).unwrap().state, 4);
+    for mut one in each(slow, 500) {
+        assert_close(&[mean(&one.steps(100, &[1.0]).x())], &[0.0], 0.01);
+    }
+    for mut one in each(adam(), 1) {
+        one.rig.config_mut().rule = slow;
+        assert_refused(one.rig.step(), &["0.999999", "wider", "Full"]);
     }
 }
 

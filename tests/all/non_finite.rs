@@ -25,15 +25,70 @@ fn an_element_with_a_bad_gradient_stays_as_it_was_and_is_counted() {
 
 #[test]
 fn refused_elements_keep_their_bits_in_every_format() {
-    for (dtype, format) in [Dtype::F32, Dtype::Bf16, Dtype::F16]
-        .into_iter()
-        .flat_map(|dtype| StateFormat::ALL.map(|format| (dtype, format)))
-    {
+    for (dtype, format) in formats() {
         for place in fast_places() {
             let mut one = One::with(place, Config::new(adam()).state(format), 99, dtype, None);
-            let before = (one.step(&noise(1, 99)).step(&noise(2, 99)).x(), one.values("exp_avg_sq"));
-            assert_eq!((one.step(&[f32::NAN, f32::NEG_INFINITY]).x(), one.values("exp_avg_sq")), before);
+            let all = |one: &mut One<_>| (one.x(), one.values("exp_avg"), one.values("exp_avg_sq"));
+            let before = all(one.step(&noise(1, 99)).step(&noise(2, 99)));
+            assert_eq!(all(one.step(&[f32::NAN, f32::NEG_INFINITY])), before);
             assert_eq!(one.report().non_finite, 99);
+        }
+    }
+}
+
+/// One bad element sends its whole unit down the careful path, which must give the others the same bits.
+#[test]
+fn a_refused_element_changes_nothing_for_its_neighbours() {
+    for (dtype, format) in formats() {
+        for place in fast_places() {
+            let config = Config::new(adam()).state(format).average(0.5);
+            let [calm, disturbed] = [0.5, f32::NAN].map(|odd| {
+                let mut one = One::with(place, config.clone(), 99, dtype, None);
+                for seed in 0..4 {
+                    let mut gradient = noise(seed, 99);
+                    gradient.iter_mut().step_by(7).for_each(|g| *g = odd);
+                    one.step(&gradient);
+                }
+                let average = block_on(one.rig.average(one.id, 0..99)).unwrap();
+                [one.x(), one.values("exp_avg"), one.values("exp_avg_sq"), average].map(|mut values| {
+                    values.iter_mut().step_by(7).for_each(|value| *value = 0.0);
+                    values
+                })
+            });
+            assert_eq!(calm, disturbed, "{dtype} {format}");
+        }
+    }
+}
+
+#[test]
+fn a_weight_that_is_not_finite_stays_so_and_is_counted() {
+    for (dtype, format) in formats() {
+        for place in fast_places() {
+            let rule = fusestep::AdamW { lr: 0.5, weight_decay: 1.0, ..Default::default() };
+            let mut one = One::with(place, Config::new(rule).state(format), 64, dtype, None);
+            let stored = one.set(&[f32::INFINITY, f32::NAN, 1.0, 1.0]).step(&[0.0]).stored();
+            assert!(stored.chunks(4).all(|x| x[0] == f64::INFINITY && x[1].is_nan() && x[2..] == [0.5; 2]));
+            assert_eq!(one.report().non_finite, 32);
+        }
+    }
+}
+
+#[test]
+fn state_that_decays_below_f32s_least_normal_becomes_zero() {
+    for format in [StateFormat::Full, StateFormat::Compact] {
+        for place in fast_places() {
+            let rule = fusestep::Adam { betas: (0.9, 0.9), ..adam() };
+            let mut one = One::new(place, Config::new(rule).state(format), 65);
+            one.rig
+                .state()
+                .unwrap()
+                .set_values(one.id, 0, &[("exp_avg", &[1.0; 65]), ("exp_avg_sq", &[1.0; 65])])
+                .unwrap();
+            for _ in 0..20 {
+                let values = [one.steps(50, &[0.0]).values("exp_avg"), one.values("exp_avg_sq")].concat();
+                assert!(values.iter().all(|value| *value == 0.0 || *value >= f32::MIN_POSITIVE.into()));
+            }
+            assert_eq!([one.values("exp_avg"), one.values("exp_avg_sq")], [[0.0; 65]; 2]);
         }
     }
 }

@@ -79,9 +79,8 @@ impl<'j, R: Rule> Optimizer<'j, R> {
     pub fn report(&self) -> Result<Report> {
         self.begin(Call::Report, (), Ok(()))?;
         let mut report = self.settle(Call::Report, self.shard.report())?;
-        let all = self.model.job.gather([report.non_finite, report.clamped]);
-        [report.non_finite, report.clamped] =
-            [0, 1].map(|field| all.iter().map(|own| own[field]).fold(0, u64::wrapping_add));
+        let all = self.model.job.gather([report.non_finite]);
+        report.non_finite = all.iter().map(|[own]| *own).fold(0, u64::wrapping_add);
         Ok(report)
     }
 
