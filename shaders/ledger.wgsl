@@ -49,7 +49,7 @@ struct Counters {
     saved: vec4f,
     steps: vec2u,
     started: u32,
-    padding: u32,
+    swapped: u32,
 }
 
 struct Ledger {

@@ -19,6 +19,8 @@ pub(crate) struct Counters {
     pub saved: [f64; 4],
     /// Whether a step has run, and so started the moving average. `steps` may have been set without one.
     pub started: bool,
+    /// Whether the weights hold the moving average, for evaluation.
+    pub swapped: bool,
 }
 
 /// The numbers of one tensor's step.

@@ -59,7 +59,7 @@ twins! {
         saved: [f32; 4],
         steps: u64,
         started: u32,
-        padding: u32,
+        swapped: u32,
     }
     struct Ledger {
         non_finite: u64,
@@ -177,14 +177,19 @@ impl From<Report> for Ledger {
 }
 
 impl From<Counters> for crate::step::Counters {
-    fn from(Counters { saved, steps, started, .. }: Counters) -> Self {
-        Self { steps, saved: saved.map(f64::from), started: started != 0 }
+    fn from(Counters { saved, steps, started, swapped }: Counters) -> Self {
+        Self { steps, saved: saved.map(f64::from), started: started != 0, swapped: swapped != 0 }
     }
 }
 
 impl From<crate::step::Counters> for Counters {
-    fn from(crate::step::Counters { steps, saved, started }: crate::step::Counters) -> Self {
-        Self { saved: saved.map(|value| value as f32), steps, started: started.into(), padding: 0 }
+    fn from(crate::step::Counters { steps, saved, started, swapped }: crate::step::Counters) -> Self {
+        Self {
+            saved: saved.map(|value| value as f32),
+            steps,
+            started: started.into(),
+            swapped: swapped.into(),
+        }
     }
 }
 
