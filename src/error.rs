@@ -38,7 +38,7 @@ pub enum Error {
     #[error("no GPU adapter {0}. {ADAPTER_ADVICE}")]
     NoAdapter(String),
 
-    /// The device failed, or its limits are too low for the job.
+    /// The device is lost, work on it failed, or its limits are too low for the job.
     #[error("GPU device: {0}")]
     Device(String),
 

@@ -1,17 +1,17 @@
 use std::ops::Range;
 
 use super::compare::{Difference, Run, Tolerance};
+use super::data::{PERIOD, Peers};
 use super::{Packing, Place, Rig};
 use crate::formats::Remainder;
 use crate::plan::Plan;
 use crate::{Config, Dtype, Error, GuardConfig, ParamId, Params, Report, Result, Rule, StateFormat};
 
-/// Data repeats after this many elements, so that the reference is quick at any size. It is prime,
-/// so no stride of a kernel or a buffer hides behind it.
-const PERIOD: u64 = 4099;
-
 /// The elements compared at a time.
 const STRETCH: u64 = 1 << 18;
+
+/// About how many tensors are read back by a case that is not thorough.
+const SAMPLED_TENSORS: usize = 64;
 
 /// Some steps on seeded random data, whose result is held against the reference.
 #[derive(Clone, Debug)]
@@ -31,7 +31,11 @@ pub struct Case<R> {
     pub steps: u32,
     /// Whether some gradients are absent, zero or not finite. Default: true.
     pub awkward: bool,
-    /// Whether to check every element, and not just three stretches of each tensor. Default: true.
+    /// A gradient that every 13th element gets at every step, in tensors of up to 4,099 elements: one
+    /// that is finite, say, but whose result overflows. Default: none.
+    pub spike: Option<f32>,
+    /// Whether to check every element, and not just three stretches in each of some 64 tensors.
+    /// Default: true.
     pub thorough: bool,
     /// Seeds the data. Default: 0.
     pub seed: u64,
@@ -56,6 +60,7 @@ impl<R: Rule> Case<R> {
             guard: None,
             steps: 8,
             awkward: true,
+            spike: None,
             thorough: true,
             seed: 0,
         }
@@ -70,7 +75,7 @@ impl<R: Rule> Case<R> {
     pub async fn run(&self, place: Place<'_>) -> Result<(f64, Rig<R>)> {
         let plan = Plan::new(&self.config, &self.params)?;
         let mut rig = self.take_steps(place, None).await?;
-        let mut reference = self.take_steps(Place::PeriodicReference(PERIOD), None).await?;
+        let mut reference = self.take_steps(Place::PeriodicReference(self.period()), None).await?;
         let noisy = plan.format != StateFormat::Full;
         let mut twin = match place {
             Place::Gpu(_) if noisy && self.thorough => Some(self.take_steps(Place::Cpu, None).await?),
@@ -143,38 +148,12 @@ impl<R: Rule> Case<R> {
         Ok((weights_error, rig))
     }
 
-    /// One period of a tensor's start weights, for draw 0, or of the gradient of step `draw` − 1.
-    fn pattern(&self, tensor: usize, draw: u32) -> Vec<f32> {
-        let len = self.params.list[tensor].len;
-        let mut random = fastrand::Rng::with_seed(
-            self.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ ((tensor as u64) << 32 | u64::from(draw)),
-        );
-        // Sizes differ between elements, and gradients keep a drift so that means are not all noise.
-        let value = |index: u64| {
-            (random.f32() * 2.0 - if draw == 0 { 1.0 } else { 0.7 }) * 0.5f32.powi((index % 7) as i32)
-        };
-        let mut values: Vec<_> = (0..len.min(PERIOD)).map(value).collect();
-        if draw == 0 {
-            values.iter_mut().for_each(|weight| *weight *= 0.1);
-        } else if self.awkward {
-            // A periodic reference would count each fault only once.
-            let faults = if draw == 3 && len <= PERIOD {
-                &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY][..]
-            } else {
-                &[]
-            };
-            values.iter_mut().skip(2).step_by(11).for_each(|g| *g = 0.0);
-            values.iter_mut().rev().step_by(5).zip(faults).for_each(|(g, fault)| *g = *fault);
-        }
-        values
-    }
-
     /// References whose gradients are off by the share `size`. Where terms cancel before a sign or
     /// a quotient is taken, rounding alone can change a whole step, and these show where.
     async fn nudged_references(&self, size: f32) -> Result<Vec<Rig<R>>> {
         let mut references = Vec::new();
         for nudge in [[size, size], [-size, -size], [size, -size], [-size, size]] {
-            references.push(self.take_steps(Place::PeriodicReference(PERIOD), Some(nudge)).await?);
+            references.push(self.take_steps(Place::PeriodicReference(self.period()), Some(nudge)).await?);
         }
         Ok(references)
     }
@@ -184,13 +163,14 @@ impl<R: Rule> Case<R> {
         let mut params = self.params.clone();
         params.list.iter_mut().filter(|_| nudge.is_some()).for_each(|param| param.gradient = Dtype::F32);
         let mut rig = Rig::new(place, self.config.clone(), &params, self.guard, self.packing).await?;
-        for (tensor, id) in self.params.ids().enumerate() {
-            rig.set_weights(id, &self.pattern(tensor, 0)).await?;
+        let peers = self.peers();
+        for Peers { ids, longest } in &peers {
+            rig.fill(ids, 0, &self.pattern(*longest, 0))?;
         }
         for step in 0..self.steps {
-            for (tensor, id) in self.params.ids().enumerate() {
+            for Peers { ids, longest } in &peers {
                 let (mut gradient, dtype) =
-                    (self.pattern(tensor, step + 1), self.params.list[tensor].gradient);
+                    (self.pattern(*longest, step + 1), self.params.list[*longest].gradient);
                 if let Some(nudge) = nudge {
                     gradient = dtype
                         .decode(&dtype.encode(&gradient))
@@ -198,7 +178,7 @@ impl<R: Rule> Case<R> {
                         .map(|g| g + g * nudge[step as usize % 2])
                         .collect();
                 }
-                rig.set_gradient(id, &gradient).await?;
+                rig.fill(ids, 1, &gradient)?;
             }
             let present =
                 |(tensor, _): &(u32, ParamId)| !self.awkward || step >= 2 || (tensor + step) % 3 != 2;
@@ -230,8 +210,14 @@ impl<R: Rule> Case<R> {
         let has = |tensor: usize| {
             if let Array::State(name) = array { plan.slot(tensor, name).is_ok() } else { true }
         };
-        let tensors: Vec<_> =
+        let mut tensors: Vec<_> =
             self.params.ids().zip(&self.params.list).enumerate().filter(|(tensor, _)| has(*tensor)).collect();
+        if !self.thorough {
+            // An odd stride meets every place in a dispatch of two, four or 32 tensors.
+            let stride = tensors.len().div_ceil(SAMPLED_TENSORS) | 1;
+            tensors = tensors.iter().step_by(stride).chain(tensors.last()).copied().collect();
+            tensors.dedup_by_key(|(tensor, _)| *tensor);
+        }
         let start = |tensor: usize, range: &Range<u64>| -> Vec<f64> {
             let dtype = self.params.list[tensor].weights;
             let period = if let Array::State(_) = array {
@@ -243,13 +229,13 @@ impl<R: Rule> Case<R> {
                 .into_iter()
                 .map(f64::from)
                 .cycle()
-                .skip((range.start % PERIOD) as usize)
+                .skip((range.start % self.period()) as usize)
                 .take((range.end - range.start) as usize)
                 .collect()
         };
         let mut largest_change = 0.0f64;
         for &(tensor, (id, param)) in &tensors {
-            let period = 0..param.len.min(PERIOD);
+            let period = 0..param.len.min(self.period());
             let changes = std::iter::zip(start(tensor, &period), array.read(standard, id, period).await?);
             largest_change =
                 changes.fold(largest_change, |largest, (start, end)| largest.max((end - start).abs()));

@@ -1,10 +1,11 @@
 //! A rig's weights and gradients on the GPU, laid out as a host might lay them out.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use wgpu::Buffer;
 
-use crate::gpu::Tensor;
+use crate::gpu::{Tensor, fill};
 use crate::{Error, Gpu, Params, Result, Vector};
 
 /// The bytes between tensors. Read as any float type they are NaN, which a stray read would report.
@@ -41,8 +42,18 @@ pub(super) struct GpuTensors {
     gaps: Vec<(usize, Range<u64>)>,
 }
 
+/// The word that holds the last of an odd number of 16-bit elements.
+fn last_word([low, high]: [u8; 2]) -> [u8; 4] {
+    [low, high, FILLER, FILLER]
+}
+
 impl GpuTensors {
     pub async fn new(gpu: &Gpu, params: &Params, packing: Packing) -> Result<Self> {
+        if let Packing::Packed { gap } | Packing::Shared { gap } = packing
+            && !gap.is_multiple_of(4)
+        {
+            return Err(Error::Setting(format!("a packing's `gap` must be a multiple of 4, but is {gap}")));
+        }
         // Larger than a binding where the device allows, so that both kinds of cut occur.
         let most = gpu.resources.limits.max_buffer_size.min(gpu.resources.window * 3 / 2);
         let (mut sizes, mut open) = (Vec::<u64>::new(), [None; 2]);
@@ -89,16 +100,11 @@ impl GpuTensors {
             );
         }
         gaps.retain(|(_, gap)| !gap.is_empty());
-        let mut transfer = gpu.transfer();
-        for (buffer, gap) in &gaps {
-            transfer
-                .write_tensor(
-                    (&buffers[*buffer]).into(),
-                    gap.start,
-                    &vec![FILLER; (gap.end - gap.start) as usize],
-                )
-                .await?;
-        }
+        let part = |range: fn(&Range<u64>) -> Range<u64>| -> Vec<_> {
+            gaps.iter().map(|(buffer, gap)| ((&buffers[*buffer]).into(), range(gap))).collect()
+        };
+        fill(gpu, &[FILLER], &part(|gap| gap.start.next_multiple_of(4)..gap.end))?;
+        fill(gpu, &last_word([0; 2]), &part(|gap| gap.start / 4 * 4..gap.start.next_multiple_of(4)))?;
         Ok(Self { buffers, tensors, gaps })
     }
 
@@ -108,6 +114,21 @@ impl GpuTensors {
             Stored::Vector(vector) => vector.as_ref().into(),
             Stored::Slice(buffer, range) => self.buffers[*buffer].slice(range.clone()).into(),
         }
+    }
+
+    /// Repeats `pattern` over tensors of one role, each given with its bytes. It does not wait.
+    pub fn fill(&self, gpu: &Gpu, role: usize, tensors: &[(usize, u64)], pattern: &[u8]) -> Result<()> {
+        let (mut words, mut ends) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        for &(tensor, bytes) in tensors {
+            let (tensor, whole) = (self.get(tensor, role), bytes / 4 * 4);
+            words.push((tensor, 0..whole));
+            if whole < bytes {
+                let at = (whole % pattern.len() as u64) as usize;
+                ends.entry([pattern[at], pattern[at + 1]]).or_default().push((tensor, whole..whole + 4));
+            }
+        }
+        fill(gpu, pattern, &words)?;
+        ends.into_iter().try_for_each(|(element, ends)| fill(gpu, &last_word(element), &ends))
     }
 
     pub async fn check_gaps(&self, gpu: &Gpu) -> Result<()> {

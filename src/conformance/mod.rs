@@ -8,6 +8,7 @@
 
 mod case;
 mod compare;
+mod data;
 mod gpu_tensors;
 mod rig;
 mod suite;
@@ -15,7 +16,7 @@ mod suite;
 pub use case::Case;
 pub use gpu_tensors::Packing;
 pub use rig::{Place, Rig};
-pub use suite::{boundary_cases, rule_cases, step_cases};
+pub use suite::{boundary_cases, overflow_cases, rule_cases, step_cases};
 
 use crate::{Error, Gpu, Params, Result, Rule, reference};
 

@@ -8,9 +8,6 @@ use crate::{
     Report, Result, Rule, State, reference,
 };
 
-/// The bytes of a repeating pattern that are written at a time.
-const FILL_BYTES: usize = 4 << 20;
-
 /// Where a [`Rig`] runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Place<'a> {
@@ -114,48 +111,42 @@ impl<R: Rule> Rig<R> {
 
     /// Overwrites a tensor's weights with `pattern`, repeated and rounded to their type.
     pub async fn set_weights(&mut self, id: ParamId, pattern: &[f32]) -> Result<()> {
-        self.fill(id, 0, pattern).await
+        self.fill(&[id], 0, pattern)
     }
 
     /// Overwrites a tensor's gradient with `pattern`, repeated and rounded to its type.
     pub async fn set_gradient(&mut self, id: ParamId, pattern: &[f32]) -> Result<()> {
-        self.fill(id, 1, pattern).await
+        self.fill(&[id], 1, pattern)
     }
 
-    async fn fill(&mut self, id: ParamId, role: usize, pattern: &[f32]) -> Result<()> {
-        let tensor = self.params.index(id)?;
-        let param = &self.params.list[tensor];
+    /// Overwrites the weights, for role 0, or the gradients of tensors whose types are the same.
+    pub(super) fn fill(&mut self, ids: &[ParamId], role: usize, pattern: &[f32]) -> Result<()> {
+        let indices = ids.iter().map(|&id| self.params.index(id)).collect::<Result<Vec<_>>>()?;
+        let params = &self.params.list;
         if pattern.is_empty() {
-            return param.check_len("values", 0);
+            return indices.iter().try_for_each(|&tensor| params[tensor].check_len("values", 0));
         }
-        let dtype = [param.weights, param.gradient][role];
-        let (once, len) = (dtype.encode(pattern), param.len * dtype.size() as u64);
-        // An even count keeps each block on a word.
-        let block = || {
-            once.repeat((len.min(FILL_BYTES as u64) as usize).div_ceil(once.len()).max(1).next_multiple_of(2))
-        };
+        let dtype = [params[indices[0]].weights, params[indices[0]].gradient][role];
+        let once = dtype.encode(pattern);
+        let sized: Vec<_> =
+            indices.iter().map(|&tensor| (tensor, params[tensor].len * dtype.size() as u64)).collect();
         match &mut self.backend {
-            Backend::Gpu(on) => {
-                let (block, mut transfer) = (block(), on.gpu.transfer());
-                for start in (0..len).step_by(block.len()) {
-                    transfer
-                        .write_tensor(
-                            on.tensors.get(tensor, role),
-                            start,
-                            &block[..(len - start).min(block.len() as u64) as usize],
-                        )
-                        .await?;
+            Backend::Gpu(on) => on.tensors.fill(&on.gpu, role, &sized, &once)?,
+            Backend::Cpu { tensors, .. } => {
+                // A short pattern is lengthened, so that copies are few.
+                let block = once.repeat(4096usize.div_ceil(once.len()));
+                for (tensor, len) in sized {
+                    bytes(&mut tensors[tensor][role], len)
+                        .chunks_mut(block.len())
+                        .for_each(|part| part.copy_from_slice(&block[..part.len()]));
                 }
             }
-            Backend::Cpu { tensors, .. } => {
-                let block = block();
-                bytes(&mut tensors[tensor][role], len)
-                    .chunks_mut(block.len())
-                    .for_each(|part| part.copy_from_slice(&block[..part.len()]));
-            }
             Backend::Reference { tensors, .. } => {
-                zip(&mut tensors[tensor][role], dtype.decode(&once).into_iter().cycle())
-                    .for_each(|(stored, value)| *stored = value.into());
+                let rounded = dtype.decode(&once);
+                for tensor in indices {
+                    zip(&mut tensors[tensor][role], rounded.iter().cycle())
+                        .for_each(|(stored, &value)| *stored = value.into());
+                }
             }
         }
         Ok(())
@@ -219,6 +210,11 @@ impl<R: Rule> Rig<R> {
 
     /// Records a GPU rig's step into `encoder`, and returns its number of dispatches.
     pub fn record(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<usize> {
+        self.record_in_pass(&mut crate::gpu::begin_pass(encoder))
+    }
+
+    /// Like [`record`](Self::record), but into a pass of yours, such as one with timestamps.
+    pub fn record_in_pass(&mut self, pass: &mut wgpu::ComputePass<'_>) -> Result<usize> {
         let Backend::Gpu(on) = &mut self.backend else {
             return Err(Error::Setting("only a rig on a GPU records".into()));
         };
@@ -237,8 +233,8 @@ impl<R: Rule> Rig<R> {
             }
         };
         match guard {
-            Some(guard) => guard.step(encoder, [optimizer.on(binding)?]),
-            None => optimizer.step(encoder, binding).map(|()| binding.dispatches()),
+            Some(guard) => guard.step_in_pass(pass, [optimizer.on(binding)?]),
+            None => optimizer.step_in_pass(pass, binding).map(|()| binding.dispatches()),
         }
     }
 

@@ -2,7 +2,9 @@
 
 use super::{Case, Packing};
 use crate::Dtype::{self, Bf16, F16, F32};
-use crate::{AdamW, AnyRule, Config, Gpu, GuardConfig, Launch, LossScale, Params, Rule, Sgd, StateFormat};
+use crate::{
+    Adagrad, AdamW, AnyRule, Config, Gpu, GuardConfig, Launch, LossScale, Params, Rule, Sgd, StateFormat,
+};
 
 fn params(tensors: impl IntoIterator<Item = (u64, Dtype, Dtype)>) -> Params {
     let mut params = Params::new();
@@ -79,6 +81,36 @@ pub fn step_cases() -> Vec<Case<AnyRule>> {
             }
         };
     settings.into_iter().map(case).collect()
+}
+
+/// Finite gradients whose results overflow. A compiler that takes every float for finite may drop
+/// the tests that refuse these, and yet pass those on gradients that are not finite in memory.
+pub fn overflow_cases() -> Vec<Case<AnyRule>> {
+    use StateFormat::{Compact, Full};
+    let descent = |lr| AnyRule::from(Sgd { lr, ..Default::default() });
+    let momentum = Sgd { lr: 1e-3, momentum: 0.9, ..Default::default() }.into();
+    let unscaling = GuardConfig { multiplier: 1e9, ..GuardConfig::default() };
+    let cases = [
+        ("a weight", descent(1e10), F32, Full, None, 1e30),
+        ("a weight", descent(1e10), Bf16, Full, None, 1e30),
+        ("a weight", descent(1e10), Bf16, Compact, None, 1e30),
+        ("a weight", descent(10.0), F16, Full, None, 6e4),
+        ("a weight", descent(10.0), F16, Compact, None, 6e4),
+        ("a momentum", momentum, F32, Full, None, 3e38),
+        ("a sum of squares", Adagrad::default().into(), F32, Full, None, 1.5e19),
+        ("a square", AdamW::default().into(), F32, Full, None, 1e20),
+        ("a square", AdamW::default().into(), Bf16, Compact, None, 1e20),
+        ("a scaled square", AdamW::default().into(), F32, Full, Some(unscaling), 1e12),
+        ("the norm's squares", descent(1.0), F32, Full, Some(GuardConfig::clip_norm(1.0)), 1e30),
+    ];
+    let case = |(what, rule, dtype, format, guard, spike)| {
+        let name = format!("overflow of {what}, {dtype} weights, {format} state");
+        // The last element of 27 is a spike in a tail.
+        let tensors = params([27, 4096].map(|len| (len, dtype, dtype)));
+        let case = Case::new(name, Config::new(rule).state(format), tensors);
+        Case { guard, spike: Some(spike), awkward: false, steps: 4, ..case }
+    };
+    cases.into_iter().map(case).collect()
 }
 
 /// Tensors one element longer than a row of workgroups, a binding and a vector's buffer hold on `gpu`.

@@ -5,10 +5,14 @@ use std::task::{Context, Poll, Waker};
 
 use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferSlice, BufferUsages, ComputePipeline, ErrorFilter};
 
+use super::loss::check_alive;
 use crate::{Error, Launch, Result};
 
 /// Bindings near 2 and 4 GiB have failed silently on real drivers.
 const LARGEST_WINDOW: u64 = 1 << 30;
+
+/// No GPU has more memory. A request beyond it is refused before it can fill the device.
+const LARGEST_DEVICE: u64 = 1 << 40;
 
 /// The largest offset alignment that WebGPU allows. Tables and tiles are aligned to it.
 pub(super) const ALIGNMENT: u64 = 256;
@@ -102,22 +106,25 @@ impl Resources {
             return create();
         }
         let (value, error) = self.scoped(create);
-        match std::pin::pin!(error).poll(&mut Context::from_waker(Waker::noop())) {
+        check_alive(&self.device)?;
+        match now(error) {
             Poll::Ready(Some(error)) => Err(Error::device(error)),
             _ => value,
         }
     }
 
-    /// A software device's memory is the host's, which grants each buffer and fails only when
-    /// they are touched.
+    /// Whether `bytes` are worth asking for. A software device's memory is the host's, which grants
+    /// each buffer and fails only when they are touched.
     pub fn may_hold(&self, bytes: u64) -> bool {
-        !self.software || cfg!(target_family = "wasm") || crate::error::host_has_room(bytes)
+        let on_the_host = self.software && cfg!(not(target_family = "wasm"));
+        bytes <= LARGEST_DEVICE && (!on_the_host || crate::error::host_has_room(bytes))
     }
 
     /// A zeroed storage buffer, or `None` if memory has run out.
     pub async fn allocate(&self, label: &str, size: u64) -> Result<Option<Buffer>> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let (buffer, error) = self.scoped(|| self.buffer(label, size, usage));
+        check_alive(&self.device)?;
         match error.await {
             None => Ok(Some(buffer)),
             Some(wgpu::Error::OutOfMemory { .. }) => Ok(None),
@@ -252,6 +259,11 @@ impl Resources {
     }
 }
 
+/// What `future` gives without a wait.
+pub(super) fn now<T>(future: impl Future<Output = T>) -> Poll<T> {
+    std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
 pub(super) fn lost(cause: impl std::fmt::Display) -> Error {
     Error::Device(format!(
         "a buffer could not be mapped, so the device is lost, destroyed or out of memory ({cause})"
@@ -267,6 +279,13 @@ mod tests {
 
     thread_local! {
         pub static AS_HARDWARE: Cell<bool> = const { Cell::new(false) };
+    }
+
+    #[test]
+    fn hardware_is_never_asked_for_terabytes() {
+        AS_HARDWARE.set(true);
+        let resources = Gpu::new().unwrap().resources;
+        assert_eq!([512 << 30, 2 << 40].map(|bytes| resources.may_hold(bytes)), [true, false]);
     }
 
     /// A software adapter would otherwise never run a hardware GPU's launch shapes or its many windows.

@@ -122,8 +122,18 @@ impl Guard {
         encoder: &mut CommandEncoder,
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<usize> {
+        self.step_in_pass(&mut begin_pass(encoder), parts)
+    }
+
+    /// Like [`step`](Self::step), but into a pass of yours, as
+    /// [`Optimizer::step_in_pass`](crate::Optimizer::step_in_pass) is.
+    pub fn step_in_pass<'a>(
+        &mut self,
+        pass: &mut ComputePass<'_>,
+        parts: impl IntoIterator<Item = Part<'a>>,
+    ) -> Result<usize> {
         let parts = self.checked(parts)?;
-        self.record_step(encoder, if self.config.measures() { &parts } else { &[] }, None, &parts)
+        self.record_step(pass, if self.config.measures() { &parts } else { &[] }, None, &parts)
     }
 
     /// Records a step of shards of a model whose gradients, wherever they lie, measure `total`.
@@ -134,7 +144,7 @@ impl Guard {
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<usize> {
         total.validate()?;
-        self.record_step(encoder, &[], Some(total), &self.checked(parts)?)
+        self.record_step(&mut begin_pass(encoder), &[], Some(total), &self.checked(parts)?)
     }
 
     /// Records a measurement of these parts' gradients, for [`step_measured`](Self::step_measured).
@@ -190,7 +200,7 @@ impl Guard {
 
     fn record_step(
         &mut self,
-        encoder: &mut CommandEncoder,
+        pass: &mut ComputePass<'_>,
         measured: &[Part<'_>],
         given: Option<Measurement>,
         parts: &[Part<'_>],
@@ -198,12 +208,11 @@ impl Guard {
         let (norms, settings) = (norms(measured)?, self.settings(given)?);
         let steps =
             parts.iter().map(|part| part.binding.steps(part.engine, true)).collect::<Result<Vec<_>>>()?;
-        let mut pass = begin_pass(encoder);
-        let norm_dispatches = self.record_norms(&mut pass, &norms, &settings);
+        let norm_dispatches = self.record_norms(pass, &norms, &settings);
         pass.set_pipeline(&self.decide);
         pass.set_bind_group(0, &settings, &[]);
         pass.dispatch_workgroups(1, 1, 1);
-        parts.iter().zip(steps).for_each(|(part, steps)| part.record(&mut pass, &self.verdict, steps));
+        parts.iter().zip(steps).for_each(|(part, steps)| part.record(pass, &self.verdict, steps));
         Ok(norm_dispatches + 1 + parts.iter().map(|part| part.binding.dispatches()).sum::<usize>())
     }
 

@@ -1,8 +1,9 @@
-use wgpu::{BufferSlice, BufferUsages, CommandEncoder};
+use wgpu::{BufferSlice, BufferUsages, CommandEncoder, ComputePass};
 
 use super::device::Resources;
 use super::dispatch::{Cached, begin_pass};
 use super::engine::Engine;
+use super::loss::check_alive;
 use super::place::GpuPlace;
 use super::segments::Segments;
 use super::{Binding, Part, Readback, Tensor, layouts};
@@ -65,9 +66,14 @@ impl<R: Rule> Optimizer<R> {
     /// nothing. Gradients are not written, and neither is any byte outside the weights. A kernel is
     /// compiled by the first step that needs it.
     pub fn step(&mut self, encoder: &mut CommandEncoder, tensors: &Binding) -> Result<()> {
+        self.step_in_pass(&mut begin_pass(encoder), tensors)
+    }
+
+    /// Like [`step`](Self::step), but into a pass of yours, whose pipeline and bind groups 0 to 2 it
+    /// replaces. A pass holds any number of steps, where Metal allows only some 2,000 passes.
+    pub fn step_in_pass(&mut self, pass: &mut ComputePass<'_>, tensors: &Binding) -> Result<()> {
         let part = self.on(tensors)?;
-        let steps = tensors.steps(part.engine, false)?;
-        part.record(&mut begin_pass(encoder), &part.engine.unguarded, steps);
+        part.record(pass, &part.engine.unguarded, tensors.steps(part.engine, false)?);
         Ok(())
     }
 
@@ -78,6 +84,7 @@ impl<R: Rule> Optimizer<R> {
                 "this binding was made by another optimizer; call `bind` on this one".into(),
             ));
         }
+        check_alive(&self.engine.resources.device)?;
         let numbers = self.engine.plan.numbers(&self.config)?;
         let bind = |(class, _): &(usize, _)| {
             self.engine.bind_numbers(*class, &numbers, self.config.seed, &mut self.numbers[*class])

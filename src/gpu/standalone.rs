@@ -3,7 +3,7 @@
 use wgpu::{Adapter, BufferSlice, BufferUsages, CommandEncoder, Device, Instance, Queue};
 
 use super::device::Resources;
-use super::{Binding, Optimizer, Readback, Transfer, Vector};
+use super::{Binding, Optimizer, Readback, Transfer, Vector, loss};
 use crate::{Config, Dtype, Element, Error, ParamId, Params, Report, Result, Rule, State};
 
 /// A device and its queue. Clones share them.
@@ -24,13 +24,23 @@ pub struct Gpu {
     queue: Queue,
 }
 
+/// The percentage of the system's budget for a GPU's memory at which an allocation is refused.
+/// With none, Windows and integrated GPUs grant it and page. Metal takes no such setting.
+const MEMORY_BUDGET: u8 = 95;
+
+fn instance_descriptor() -> wgpu::InstanceDescriptor {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(MEMORY_BUDGET);
+    descriptor
+}
+
 fn instance() -> Result<Instance> {
     if Instance::enabled_backend_features().is_empty() {
         return Err(Error::Setting(
             "wgpu was built with no back end; turn on fusestep's feature `backends`".into(),
         ));
     }
-    let new = || Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    let new = || Instance::new(instance_descriptor());
     // wgpu can tell one device's buffers from another's only within one instance. Across two, it
     // takes a foreign buffer for whichever of its own has the same number.
     #[cfg(not(target_family = "wasm"))]
@@ -154,6 +164,12 @@ impl Gpu {
         Ok(self.submit_indexed(record)?.0)
     }
 
+    /// Waits for everything submitted. A lost device is an error here, where `Device::poll` panics.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn wait(&self) -> Result<()> {
+        loss::poll(self.device(), wgpu::PollType::wait_indefinitely())
+    }
+
     /// Records a copy of a small `slice`, whose buffer needs `COPY_SRC`, back to the host.
     pub fn read_back(
         &self,
@@ -209,7 +225,7 @@ impl<R: Rule> VectorOptimizer<R> {
         if self.submitted.len() > QUEUED_STEPS {
             let oldest = wgpu::PollType::Wait { submission_index: self.submitted.pop_front(), timeout: None };
             if cfg!(not(target_family = "wasm")) {
-                self.gpu.device().poll(oldest).map_err(Error::device)?;
+                loss::poll(self.gpu.device(), oldest)?;
             }
         }
         Ok(())
@@ -234,5 +250,16 @@ impl<R: Rule> VectorOptimizer<R> {
     /// [`Checkpoint`](crate::Checkpoint).
     pub fn state(&mut self) -> Result<State<'_>> {
         self.optimizer.state_with_weights(self.gpu.queue(), [(self.id, &self.weights)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// Only hardware has a budget to pass, so this checks what wgpu is told.
+    #[test]
+    fn memory_over_the_budget_is_refused_and_does_not_lose_the_device() {
+        let thresholds = super::instance_descriptor().memory_budget_thresholds;
+        assert!(thresholds.for_resource_creation.is_some_and(|percent| percent < 100));
+        assert_eq!(thresholds.for_device_loss, None);
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use wgpu::{Buffer, BufferSlice, BufferUsages, CommandEncoder, MapMode};
+use wgpu::{Buffer, BufferSlice, CommandEncoder, MapMode};
 
 use super::device::{Resources, lost};
-use super::readback::Mapping;
+use super::staging::{Mapping, Staging};
 use super::tensor::Tensor;
 use crate::Result;
 
@@ -17,8 +17,8 @@ pub(crate) struct Transfer<'a> {
     resources: &'a Resources,
     queue: &'a wgpu::Queue,
     /// Idle staging buffers: unmapped ones to read through, and mapped ones to write through.
-    readers: Vec<Buffer>,
-    writers: Vec<Buffer>,
+    readers: Vec<Staging>,
+    writers: Vec<Staging>,
     /// Writes that have been submitted.
     writing: VecDeque<Mapping>,
 }
@@ -41,26 +41,26 @@ impl<'a> Transfer<'a> {
                 && let Some(piece) = pieces.next()
             {
                 let staging = self.staging(MapMode::Read, piece.size())?;
-                let copy = |encoder: &mut CommandEncoder| {
-                    encoder.copy_buffer_to_buffer(piece.buffer(), piece.offset(), &staging, 0, piece.size())
+                let copy = |encoder: &mut CommandEncoder, staging: &Buffer| {
+                    encoder.copy_buffer_to_buffer(piece.buffer(), piece.offset(), staging, 0, piece.size())
                 };
-                flying.push_back((self.submit(&staging, MapMode::Read, copy)?, piece.size()));
+                flying.push_back((self.submit(staging, copy)?, piece.size()));
             }
             let Some((mut mapping, size)) = flying.pop_front() else { return Ok(()) };
             mapping.wait().await?;
             {
-                let view = mapping.buffer.get_mapped_range(..size).map_err(lost)?;
+                let view = mapping.staging.buffer.get_mapped_range(..size).map_err(lost)?;
                 let bytes = &view[std::mem::take(&mut skip)..];
                 let front = out.split_off_mut(..bytes.len().min(out.len())).unwrap_or_default();
                 front.copy_from_slice(&bytes[..front.len()]);
             }
-            mapping.buffer.unmap();
-            self.readers.push(mapping.buffer);
+            mapping.staging.buffer.unmap();
+            self.readers.push(mapping.staging);
         }
     }
 
     /// Writes `data` over `slices`, which are as long. The last copies may still be running
-    /// afterwards, but whatever is submitted later sees them.
+    /// afterwards, but whatever is submitted later sees them. Only `finish` proves that they ran.
     pub async fn write<'s>(
         &mut self,
         slices: impl IntoIterator<Item = BufferSlice<'s>>,
@@ -70,18 +70,18 @@ impl<'a> Transfer<'a> {
             self.reclaim(IN_FLIGHT - 1).await?;
             let staging = self.staging(MapMode::Write, piece.size())?;
             let front = data.split_off(..piece.size() as usize).expect("as many bytes as the slices hold");
-            staging.get_mapped_range_mut(..piece.size()).map_err(lost)?.copy_from_slice(front);
-            staging.unmap();
-            let copy = |encoder: &mut CommandEncoder| {
-                encoder.copy_buffer_to_buffer(&staging, 0, piece.buffer(), piece.offset(), piece.size())
+            staging.buffer.get_mapped_range_mut(..piece.size()).map_err(lost)?.copy_from_slice(front);
+            staging.buffer.unmap();
+            let copy = |encoder: &mut CommandEncoder, staging: &Buffer| {
+                encoder.copy_buffer_to_buffer(staging, 0, piece.buffer(), piece.offset(), piece.size())
             };
-            let mapping = self.submit(&staging, MapMode::Write, copy)?;
+            let mapping = self.submit(staging, copy)?;
             self.writing.push_back(mapping);
         }
         Ok(())
     }
 
-    /// Waits for every write, and so learns of a lost device.
+    /// Waits for every write, and so learns of any that did not run.
     pub async fn finish(&mut self) -> Result<()> {
         self.reclaim(0).await
     }
@@ -120,33 +120,17 @@ impl<'a> Transfer<'a> {
         slices.into_iter().flat_map(cut)
     }
 
-    fn staging(&mut self, mode: MapMode, size: u64) -> Result<Buffer> {
-        let (idle, usage) = match mode {
-            MapMode::Read => (&mut self.readers, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
-            MapMode::Write => (&mut self.writers, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC),
-        };
-        let descriptor = wgpu::BufferDescriptor {
-            label: Some("fusestep staging"),
-            size,
-            usage,
-            mapped_at_creation: mode == MapMode::Write,
-        };
-        match idle.pop().filter(|buffer| buffer.size() >= size) {
-            Some(buffer) => Ok(buffer),
-            None => self.resources.caught(|| Ok(self.resources.device.create_buffer(&descriptor))),
-        }
+    fn staging(&mut self, mode: MapMode, size: u64) -> Result<Staging> {
+        let idle = if mode == MapMode::Read { &mut self.readers } else { &mut self.writers };
+        let reused = idle.pop().filter(|staging| staging.buffer.size() >= size);
+        reused.map_or_else(|| Staging::new(self.resources, mode, size), Ok)
     }
 
-    fn submit(
-        &self,
-        staging: &Buffer,
-        mode: MapMode,
-        copy: impl FnOnce(&mut CommandEncoder),
-    ) -> Result<Mapping> {
+    fn submit(&self, staging: Staging, copy: impl FnOnce(&mut CommandEncoder, &Buffer)) -> Result<Mapping> {
         self.resources.caught(|| {
             let mut encoder = self.resources.device.create_command_encoder(&Default::default());
-            copy(&mut encoder);
-            let mut mapping = Mapping::on_submit(&self.resources.device, &encoder, staging.clone(), mode);
+            copy(&mut encoder, &staging.buffer);
+            let mut mapping = staging.map_on_submit(&self.resources.device, &mut encoder);
             mapping.submission = Some(self.queue.submit([encoder.finish()]));
             Ok(mapping)
         })
@@ -158,7 +142,7 @@ impl<'a> Transfer<'a> {
             && let Some(mut mapping) = self.writing.pop_front()
         {
             mapping.wait().await?;
-            self.writers.push(mapping.buffer);
+            self.writers.push(mapping.staging);
         }
         Ok(())
     }

@@ -1,11 +1,9 @@
-use wgpu::{Buffer, BufferUsages};
+use wgpu::Buffer;
 
 use super::Gpu;
+use super::fill::fill;
 use super::transfer::Transfer;
 use crate::{Dtype, Element, Error, MAX_ELEMENTS, Result};
-
-/// The most bytes of the pattern that `fill` copies over a vector.
-const PATTERN_BYTES: u64 = 4 << 20;
 
 /// A vector of any length on a [`Gpu`], split over as many buffers as it takes.
 ///
@@ -129,21 +127,16 @@ impl Vector {
 
     /// Sets every element to `value`, rounded to the vector's type. It submits and does not wait.
     pub fn fill(&self, value: f32) -> Result<()> {
-        let Some(first) = self.buffers.first() else { return Ok(()) };
-        let (resources, size) = (&self.gpu.resources, first.size().min(PATTERN_BYTES));
-        resources.caught(|| {
-            let bytes = self.dtype.encode(&[value]).repeat(size as usize / self.dtype.size());
-            let pattern = resources.table("fusestep fill", &bytes, BufferUsages::COPY_SRC)?;
-            for buffer in &self.buffers {
-                self.gpu.submit(|encoder| {
-                    for at in (0..buffer.size()).step_by(size as usize) {
-                        encoder.copy_buffer_to_buffer(&pattern, 0, buffer, at, size.min(buffer.size() - at));
-                    }
-                    Ok(())
-                })?;
-            }
-            Ok(())
-        })
+        self.fill_with(&[value])
+    }
+
+    /// Like [`fill`](Self::fill), with `pattern` repeated from the first element to the last.
+    pub fn fill_with(&self, pattern: &[f32]) -> Result<()> {
+        if pattern.is_empty() {
+            return Err(Error::Setting("the pattern to fill a vector with is empty".into()));
+        }
+        let bytes = (self.len * self.dtype.size() as u64).next_multiple_of(4);
+        fill(&self.gpu, &self.dtype.encode(pattern), &[(self.into(), 0..bytes)])
     }
 
     /// The buffer that holds byte `at` of the vector, and where.

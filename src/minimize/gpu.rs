@@ -12,8 +12,11 @@ use crate::{Binding, Config, Dtype, Gpu, Guard, GuardConfig, Optimizer, Params, 
 /// The work to put in one submit: far below the two seconds after which Windows resets a GPU.
 const SUBMIT_TIME: Duration = Duration::from_millis(50);
 
-/// A few submits to a check let the GPU run while the host records.
-const MAX_STEPS_A_SUBMIT: u64 = 16;
+/// A few submits to a check let the GPU run while the host records. Metal loses the device at some
+/// 2,000 unsubmitted passes, and an objective may have any number, so there it gets them all.
+fn most_steps_a_submit(backend: wgpu::Backend) -> u64 {
+    if backend == wgpu::Backend::Metal { 1 } else { 16 }
+}
 
 pub(super) struct GpuProblem<'a, R> {
     gpu: &'a Gpu,
@@ -25,6 +28,7 @@ pub(super) struct GpuProblem<'a, R> {
     losses: Buffer,
     has_loss: bool,
     steps_a_submit: u64,
+    most_steps_a_submit: u64,
 }
 
 impl<'a, R: Rule> GpuProblem<'a, R> {
@@ -71,6 +75,7 @@ impl<'a, R: Rule> GpuProblem<'a, R> {
             losses,
             has_loss: objective.loss_terms(buffers.x.len()) > 0,
             steps_a_submit: 1,
+            most_steps_a_submit: most_steps_a_submit(gpu.device().adapter_info().backend),
         })
     }
 
@@ -107,12 +112,21 @@ impl<R: Rule> Problem for GpuProblem<'_, R> {
         );
 
         let step_time = started.elapsed().as_secs_f64() / (steps.end - steps.start) as f64;
-        self.steps_a_submit = ((SUBMIT_TIME.as_secs_f64() / step_time) as u64).clamp(1, MAX_STEPS_A_SUBMIT);
+        self.steps_a_submit =
+            ((SUBMIT_TIME.as_secs_f64() / step_time) as u64).clamp(1, self.most_steps_a_submit);
         let evaluations = (steps.start + 1).min(steps.end)..=steps.end;
         let losses = evaluations
             .filter(|_| self.has_loss)
             .map(|number| ring[(number % ring.len() as u64) as usize].into())
             .collect();
         Ok(Observation { losses, gradient, refused: report.non_finite > 0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn on_metal_no_two_evaluations_share_a_submit() {
+        assert_eq!(super::most_steps_a_submit(wgpu::Backend::Metal), 1);
     }
 }

@@ -29,6 +29,21 @@ fn steps_in_one_encoder_each_keep_their_learning_rate() {
     assert_close(&contents(gpu(), weights.slice(..)), &[0.889; 4], 1e-6);
 }
 
+/// More steps than Metal has passes for.
+#[test]
+fn one_pass_of_the_host_holds_thousands_of_steps() {
+    let ((mut adam, binding, weights, _), mut encoder) = (embedded(Adam { lr: 1e-4, ..adam() }), encoder());
+    let mut guard = Guard::new(gpu().device(), GuardConfig::default()).unwrap();
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    for _ in 0..1100 {
+        adam.step_in_pass(&mut pass, &binding).unwrap();
+        guard.step_in_pass(&mut pass, [adam.on(&binding).unwrap()]).unwrap();
+    }
+    drop(pass);
+    gpu().queue().submit([encoder.finish()]);
+    assert_close(&contents(gpu(), weights.slice(..)), &[0.78; 4], 5e-5);
+}
+
 #[test]
 fn a_dropped_encoder_changes_nothing() {
     let ((mut adam, binding, weights, params), mut dropped) = (embedded(adam()), encoder());

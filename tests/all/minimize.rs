@@ -159,3 +159,30 @@ fn a_run_that_overshoots_and_recovers_has_not_diverged() {
         assert!(outcome.stop == Stop::StepLimit && x.abs() < 1e-6, "{:?}", outcome.stop);
     }
 }
+
+/// An objective that waits for the evaluation 16 before, which fails unless that has been submitted.
+struct Impatient;
+
+impl Objective for Impatient {
+    fn loss_terms(&self, _: u64) -> u32 {
+        0
+    }
+
+    fn bind(&self, buffers: Buffers<'_>) -> fusestep::Result<impl FnMut(&mut wgpu::CommandEncoder)> {
+        let mut recorded = std::collections::VecDeque::new();
+        Ok(move |encoder: &mut wgpu::CommandEncoder| {
+            recorded.push_back(gpu().read_back(encoder, buffers.step.slice(..)).unwrap());
+            if recorded.len() > 16 {
+                recorded.pop_front().unwrap().wait().unwrap();
+            }
+        })
+    }
+}
+
+/// Metal loses the device at some 2,000 unsubmitted passes.
+#[test]
+fn few_steps_are_ever_unsubmitted_however_rare_the_checks() {
+    let x = gpu().vector(&[1.0f32]).unwrap();
+    let outcome = descent(0.1).steps(2200).check_every(1100).run(gpu(), &x, &Impatient).unwrap();
+    assert_eq!(outcome.progress.steps, 2200);
+}

@@ -21,6 +21,19 @@ fn a_transfer_longer_than_its_staging_keeps_its_order() {
 }
 
 #[test]
+fn a_pattern_of_any_length_repeats_across_buffers() {
+    for len in [1, 7, 5001, 20_001, 40_000] {
+        let pattern = noise(0, len);
+        let [full, half] = [Dtype::F32, Dtype::Bf16].map(|dtype| tiny().zeros(30_001, dtype).unwrap());
+        [&full, &half].iter().for_each(|vector| vector.fill_with(&pattern).unwrap());
+        let expected = || pattern.iter().copied().cycle().take(30_001);
+        assert!(full.to_vec::<f32>().unwrap().into_iter().eq(expected()));
+        assert!(half.to_vec::<bf16>().unwrap().into_iter().eq(expected().map(bf16::from_f32)));
+    }
+    tiny().zeros(0, Dtype::F32).unwrap().fill(1.0).unwrap();
+}
+
+#[test]
 fn any_part_of_a_16_bit_vector_is_written_and_read() {
     let vector = tiny().zeros(20_001, Dtype::Bf16).unwrap();
     vector.fill(1.0).unwrap();
@@ -53,6 +66,7 @@ fn a_vector_steps_with_a_gradient_of_another_type() {
 fn misuse_is_refused() {
     let vector = gpu().zeros(4, Dtype::F32).unwrap();
     assert_refused(vector.upload(2, &[0.0f32; 3]), &["pass the end"]);
+    assert_refused(vector.fill_with(&[]), &["empty"]);
     assert_refused(vector.to_vec::<bf16>(), &["f32", "bf16"]);
     assert_refused(
         gpu().optimizer(adam(), &vector, &gpu().zeros(5, Dtype::F32).unwrap()),
