@@ -4,20 +4,28 @@ use serde_json::Value;
 
 use crate::common::*;
 
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
 fn bench(arguments: &[&str]) -> Vec<Value> {
-    let output = succeeded(fusestep(&[&["bench", "--json"], arguments].concat()));
-    output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    json_lines(&succeeded(fusestep(&[&["bench", "--json"], arguments].concat())))
 }
 
 #[test]
-fn with_no_arguments_every_method_lowers_the_loss() {
+fn with_no_arguments_every_method_lowers_the_loss_and_compact_stands_beside_f32() {
     let output = succeeded(fusestep(&[]));
     assert_eq!(output.contains("software"), gpu().is_software());
-    for (name, _) in fusestep::AnyRule::presets() {
-        let row = output.lines().find(|line| line.starts_with(&format!("| {name} "))).unwrap();
+    let row = |name: &str| {
+        let row = output.lines().find(|line| line.split('|').nth(1).map(str::trim) == Some(name)).unwrap();
         let cells: Vec<f64> = row.split('|').filter_map(|cell| cell.trim().parse().ok()).collect();
-        assert!(cells.len() == 8 && cells[2] < cells[1] / 10.0, "{row}");
-    }
+        let [_, loss_left, error, bytes, _, _, _, _] = cells[..] else { panic!("{row}") };
+        // An error far below f32's rounding would mean that there was nothing left to compare.
+        assert!((1e-4..0.1).contains(&loss_left) && error > 1e-9, "{row}");
+        bytes
+    };
+    fusestep::AnyRule::presets().into_iter().for_each(|(name, _)| _ = row(name));
+    assert_eq!([row("AdamW"), row("AdamW bf16 compact")], [28.0, 12.0]);
 }
 
 #[test]
@@ -39,8 +47,68 @@ fn with_no_adapter_the_cpu_runs_and_the_fix_is_named() {
 #[test]
 fn adapters_are_listed_and_chosen() {
     assert!(succeeded(fusestep(&["adapters"])).contains(&gpu().device().adapter_info().name));
+    let listed = json_lines(&succeeded(fusestep(&["adapters", "--json"])));
+    assert!(listed.iter().any(|line| line["backend"] == gpu().device().adapter_info().backend.to_str()));
     assert!(succeeded(fusestep(&["check", "--adapter", "0", "--only", "nesterov, f32"])).contains("2 of 2"));
     failed(fusestep(&["--adapter", "abacus"]), "abacus");
+}
+
+/// A limit on the process's data stands for a small card, since a software adapter's memory is the host's.
+#[test]
+#[cfg(target_os = "linux")]
+fn check_lowers_the_limits_where_memory_is_short() {
+    let check = |limit: &str| {
+        let script = format!("{limit}exec \"$0\" check --only 'than a buffer' --only 'sum of squares'");
+        let mut command = Command::new("sh");
+        command.args(["-c", &script, env!("CARGO_BIN_EXE_fusestep")]);
+        command.envs(["LP_NUM_THREADS", "RAYON_NUM_THREADS"].map(|name| (name, "2"))).output().unwrap()
+    };
+    // The case takes 400 MB, and the driver some hundreds that differ between machines.
+    let mut limited =
+        [500, 400, 600, 700].into_iter().map(|megabytes| check(&format!("ulimit -d {megabytes}000; ")));
+    let output = if gpu().is_software() {
+        limited
+            .find(|output| {
+                output.status.success() && String::from_utf8_lossy(&output.stdout).contains("GPU has no room")
+            })
+            .expect("a run that passes with lower limits")
+    } else {
+        check("")
+    };
+    assert_eq!(succeeded(output).matches("1 of 1").count(), 4);
+}
+
+#[test]
+fn a_row_that_fails_is_recorded_and_the_rest_run() {
+    let flags = ["bench", "--json", "--device", "gpu", "--size", "1000G,1K", "--workgroup", "48,64"];
+    let output = fusestep(&flags);
+    let lines = json_lines(&String::from_utf8_lossy(&output.stdout));
+    failed(output, "3 of 4 rows failed");
+    assert_eq!((&lines[1]["out_of_memory"], &lines[2]["out_of_memory"]), (&true.into(), &false.into()));
+    assert!(lines[2]["failure"].as_str().unwrap().contains("power of two") && lines[2]["ms"].is_null());
+    assert!(lines[3]["failure"].is_null() && lines[3]["ms"].is_f64());
+}
+
+#[test]
+fn rows_are_listed_and_chosen() {
+    let flags = ["--size", "1000G,1K"];
+    let listed = bench(&[&flags[..], &["--list"]].concat());
+    assert!(listed.len() == 4 && listed.iter().all(|line| line["ms"].is_null() && line["failure"].is_null()));
+    let [line] = &bench(&[&flags[..], &["--rows", "3"]].concat())[..] else { panic!("one row") };
+    assert!(
+        listed[3].as_object().unwrap().iter().all(|(key, value)| line[key] == *value) && line["ms"].is_f64()
+    );
+    failed(fusestep(&["bench", "--rows", "2"]), "below 2");
+}
+
+#[test]
+fn the_copy_covers_the_footprint_and_timestamps_are_taken() {
+    let lines = bench(&["--size", "100003", "--weights", "bf16", "--state", "compact"]);
+    for line in &lines {
+        assert_eq!((&line["resident_bytes"], &line["copy_bytes"]), (&700_021.into(), &700_032.into()));
+    }
+    let features = fusestep::Gpu::new().unwrap().device().features();
+    assert_eq!(lines[0]["kernel_ms"].is_f64(), features.contains(fusestep::wgpu::Features::TIMESTAMP_QUERY));
 }
 
 #[test]

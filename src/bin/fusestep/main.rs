@@ -3,6 +3,7 @@
 mod adapters;
 mod bench;
 mod check;
+mod compute;
 mod demo;
 mod output;
 mod recording;
@@ -33,7 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// List this machine's adapters
-    Adapters,
+    Adapters(adapters::Args),
     /// Hold every kernel on this adapter against the f64 reference
     Check(check::Args),
     /// Run a recording of torch.optim and compare the result
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
     let result = pollster::block_on(async {
         match command {
             None => demo::run(adapter).await,
-            Some(Command::Adapters) => adapters::list(),
+            Some(Command::Adapters(args)) => adapters::list(&args),
             Some(Command::Check(args)) => check::run(&args, adapter).await,
             Some(Command::Replay(args)) => replay::run(&args, adapter).await,
             Some(Command::Bench(args)) => bench::run(&args, adapter).await,

@@ -11,6 +11,11 @@ pub fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
+/// Prints one JSON object as a line.
+pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
 /// Prints a Markdown table whose columns after the first `labels` are numbers.
 pub fn table(header: &[&str], labels: usize, rows: Vec<Vec<String>>) -> io::Result<()> {
     let mut table = Table::new();

@@ -1,44 +1,53 @@
 //! The bandwidth of a plain copy: the ceiling for a step, which moves each byte once.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anyhow::Result;
-use fusestep::{Dtype, Gpu, wgpu};
+use fusestep::{Dtype, Gpu};
 use rayon::prelude::*;
+use serde::Serialize;
 
-use super::timing;
+use super::timing::{self, Holds};
+use crate::compute::Kernel;
 
-/// Beyond this, a copy is far out of any cache and gets no faster.
-const MAX_BYTES: u64 = 2 << 30;
+/// The bytes that an invocation of the copying kernel moves.
+const UNIT: u64 = 16;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Yardstick {
+    /// Source and target together.
+    pub copy_bytes: u64,
+    /// Read plus written.
+    pub copy_gb_per_s: f64,
+}
 
 /// Measurements so far, by whether they are the GPU's and by the bytes copied.
 #[derive(Default)]
 pub struct Copies(HashMap<(bool, u64), f64>);
 
 impl Copies {
-    /// GB/s, read plus written, over about as much memory as `resident` bytes, so that caches
-    /// help the copy as they help the step.
-    pub async fn bandwidth(&mut self, gpu: Option<&Gpu>, resident: u64) -> Result<f64> {
-        let key = (gpu.is_some(), (1 << resident.max(32).ilog2() >> 1).min(MAX_BYTES));
-        if let Some(known) = self.0.get(&key) {
-            return Ok(*known);
-        }
-        let mut random = fastrand::Rng::with_seed(0);
-        let noise: Vec<f32> =
-            std::iter::repeat_with(|| random.f32()).take((key.1 as usize / 4).min(1 << 20)).collect();
-        let bandwidth = match gpu {
-            Some(gpu) => on_gpu(gpu, key.1, &noise).await?,
-            None => on_cpu(key.1, &noise)?,
+    /// Copies over at least `resident` bytes of memory, so that caches help no more than in the step.
+    pub fn measure(&mut self, gpu: Option<&Gpu>, resident: u64) -> Result<Yardstick> {
+        let bytes = resident.div_ceil(2).next_multiple_of(UNIT);
+        let bandwidth = match self.0.entry((gpu.is_some(), bytes)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let mut random = fastrand::Rng::with_seed(0);
+                let noise: Vec<f32> = std::iter::repeat_with(|| random.f32()).take(4099).collect();
+                *new.insert(gpu.map_or_else(|| on_cpu(bytes, &noise), |gpu| on_gpu(gpu, bytes, &noise))?)
+            }
         };
-        self.0.insert(key, bandwidth);
-        Ok(bandwidth)
+        Ok(Yardstick { copy_bytes: 2 * bytes, copy_gb_per_s: bandwidth })
     }
 }
 
 fn on_cpu(bytes: u64, noise: &[f32]) -> Result<f64> {
-    let source = noise.repeat(bytes as usize / 4 / noise.len());
+    let len = bytes as usize / 4;
+    let mut source = noise.repeat(len.div_ceil(noise.len()));
+    source.truncate(len);
     let mut target = source.clone();
-    let share = source.len().div_ceil(rayon::current_num_threads()).max(1 << 17);
+    let share = len.div_ceil(rayon::current_num_threads()).max(1 << 17);
     let times = timing::on_cpu(|| {
         target
             .par_chunks_mut(share)
@@ -51,45 +60,25 @@ fn on_cpu(bytes: u64, noise: &[f32]) -> Result<f64> {
 }
 
 /// The faster of the driver's copy and a copying kernel.
-async fn on_gpu(gpu: &Gpu, bytes: u64, noise: &[f32]) -> Result<f64> {
-    let (device, len) = (gpu.device(), bytes / 4);
-    let (source, target) = (gpu.zeros_async(len, Dtype::F32).await?, gpu.zeros_async(len, Dtype::F32).await?);
-    for start in (0..len).step_by(noise.len()) {
-        source.upload_async(start, noise).await?;
-    }
+fn on_gpu(gpu: &Gpu, bytes: u64, noise: &[f32]) -> Result<f64> {
+    let (source, target) = (gpu.zeros(bytes / 4, Dtype::F32)?, gpu.zeros(bytes / 4, Dtype::F32)?);
+    source.fill_with(noise)?;
+    let kernel = Kernel::new(gpu.device(), include_str!("../../../../shaders/copy.wgsl"));
     let pairs: Vec<_> =
-        source.pieces().zip(target.pieces()).map(|(source, target)| (source.buffer, target.buffer)).collect();
-    let by_driver = timing::on_gpu(gpu, |encoder| {
-        pairs.iter().for_each(|(source, target)| encoder.copy_buffer_to_buffer(source, 0, target, 0, None));
+        source.pieces().zip(target.pieces()).map(|(source, target)| [source.buffer, target.buffer]).collect();
+    let groups: Vec<_> = pairs.iter().map(|pair| kernel.bind(pair)).collect();
+
+    let by_driver = timing::on_gpu(gpu, |encoder, stopwatch| {
+        // Only passes have timestamps. These write what the copies write, and so keep their order.
+        kernel.dispatch(&mut stopwatch.pass(encoder, Holds::Start), &groups[0], 1);
+        pairs.iter().for_each(|[source, target]| encoder.copy_buffer_to_buffer(source, 0, target, 0, None));
+        kernel.dispatch(&mut stopwatch.pass(encoder, Holds::End), &groups[groups.len() - 1], 1);
         Ok(())
     })?;
-
-    let module = device.create_shader_module(wgpu::include_wgsl!("../../../../shaders/copy.wgsl"));
-    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label: None,
-        layout: None,
-        module: &module,
-        entry_point: None,
-        compilation_options: Default::default(),
-        cache: None,
-    });
-    let bind = |&(source, target): &(&wgpu::Buffer, &wgpu::Buffer)| {
-        let entries = [(0, source), (1, target)]
-            .map(|(binding, buffer)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });
-        let group = device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &entries,
-        });
-        (group, source.size().div_ceil(16 * 256) as u32)
-    };
-    let groups: Vec<_> = pairs.iter().map(bind).collect();
-    let by_kernel = timing::on_gpu(gpu, |encoder| {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        pass.set_pipeline(&pipeline);
-        for (group, workgroups) in &groups {
-            pass.set_bind_group(0, group, &[]);
-            pass.dispatch_workgroups((*workgroups).min(1 << 15), workgroups.div_ceil(1 << 15), 1);
+    let by_kernel = timing::on_gpu(gpu, |encoder, stopwatch| {
+        let mut pass = stopwatch.pass(encoder, Holds::Both);
+        for (group, [source, _]) in groups.iter().zip(&pairs) {
+            kernel.dispatch(&mut pass, group, source.size() / UNIT);
         }
         Ok(())
     })?;

@@ -2,22 +2,24 @@
 
 mod copy;
 pub mod overheads;
+mod report;
 mod timing;
 mod workload;
 
 use anyhow::{Result, ensure};
 use fusestep::{Dtype, Gpu, Launch, StateFormat};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
+use self::report::{Failure, Measured, Row};
 pub use self::workload::{Figures, Workload};
 use self::workload::{Layout, Model};
-use crate::output::{self, cell};
-use crate::{adapters, values};
+use crate::adapters::{self, Adapter};
+use crate::{output, values};
 
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-enum Device {
+pub enum Device {
     Gpu,
     Cpu,
 }
@@ -73,21 +75,17 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', value_name = "COUNT")]
     units: Vec<u32>,
 
-    /// Print one JSON object a line
+    /// Print one JSON object a line, each as its row finishes
     #[arg(long)]
     json: bool,
-}
 
-#[derive(Serialize)]
-struct Line<'a> {
-    device: Device,
-    adapter: String,
-    software: bool,
-    #[serde(flatten)]
-    workload: &'a Workload,
-    #[serde(flatten)]
-    figures: Figures,
-    copy_gb_per_s: f64,
+    /// Print the rows with their numbers, and run none
+    #[arg(long)]
+    list: bool,
+
+    /// Run only the rows with these numbers
+    #[arg(long, value_delimiter = ',', value_name = "NUMBER")]
+    rows: Vec<usize>,
 }
 
 impl Args {
@@ -133,92 +131,68 @@ impl Args {
 
 pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     let workloads = args.workloads()?;
-    let gpu = match &args.device[..] {
+    let mut gpu = match &args.device[..] {
         [] => adapters::open_if_any(adapter)?,
         devices => devices.contains(&Device::Gpu).then(|| adapters::open(adapter)).transpose()?,
     };
     let on_cpu = args.device.is_empty() || args.device.contains(&Device::Cpu);
-    // `None` stands for the CPU.
-    let places: Vec<Option<&Gpu>> = gpu.iter().map(Some).chain(on_cpu.then_some(None)).collect();
-    let name = |place: Option<&Gpu>| {
-        place.map_or(format!("CPU, {} threads", rayon::current_num_threads()), |gpu| {
-            adapters::describe(&gpu.device().adapter_info())
+    let places: Vec<_> = (gpu.iter().map(|gpu| (Device::Gpu, Adapter::new(&gpu.device().adapter_info()))))
+        .chain(on_cpu.then(|| (Device::Cpu, Adapter::cpu())))
+        .collect();
+    let mut rows: Vec<_> = iproduct!(&workloads, &places)
+        .enumerate()
+        .map(|(row, (workload, (device, adapter)))| Row {
+            row,
+            device: *device,
+            adapter,
+            workload,
+            measured: None,
+            failure: None,
         })
-    };
+        .collect();
+    let count = rows.len();
+    ensure!(args.rows.iter().all(|row| *row < count), "`--rows` must be below {count}; `--list` shows them");
+    rows.retain(|row| args.rows.is_empty() || args.rows.contains(&row.row));
+    if args.list {
+        let plain = |row: &Row<'_>| output::line(format_args!("{}: {}", row.row, row.describe()));
+        return Ok(rows.iter().try_for_each(|row| if args.json { output::json(row) } else { plain(row) })?);
+    }
 
-    let (bar, mut rows, mut copies) =
-        (output::progress(workloads.len() * places.len()), Vec::new(), copy::Copies::default());
-    for workload in &workloads {
-        bar.set_message(workload.label());
-        let mut measured = [None, None];
-        for &place in &places {
-            let figures = workload.measure(place).await?;
-            let copy_gb_per_s = copies.bandwidth(place, figures.resident_bytes).await?;
-            measured[usize::from(place.is_none())] = Some((figures, copy_gb_per_s));
-            if args.json {
-                let device = if place.is_some() { Device::Gpu } else { Device::Cpu };
-                let line = Line {
-                    device,
-                    adapter: name(place),
-                    software: place.is_some_and(Gpu::is_software),
-                    workload,
-                    figures,
-                    copy_gb_per_s,
-                };
-                let json = serde_json::to_string(&line)?;
-                bar.suspend(|| output::line(json))?;
+    let (bar, mut copies) = (output::progress(rows.len()), copy::Copies::default());
+    for row in &mut rows {
+        bar.set_message(row.workload.label());
+        match measure(row.workload, gpu.as_mut().filter(|_| row.device == Device::Gpu), &mut copies).await {
+            Ok(measured) => row.measured = Some(measured),
+            Err(error) => {
+                bar.suspend(|| eprintln!("FAILED: {}: {error:#}", row.describe()));
+                row.failure = Some(Failure::from(error));
             }
-            bar.inc(1);
         }
-        rows.push(row(workload, measured));
+        if args.json {
+            bar.suspend(|| output::json(row))?;
+        }
+        bar.inc(1);
     }
     drop(bar);
-    if args.json {
-        return Ok(());
+    if !args.json {
+        output::line(places.iter().map(|(_, place)| &place.adapter).join(" beside "))?;
+        if gpu.as_ref().is_some_and(Gpu::is_software) {
+            output::line(adapters::SOFTWARE_NOTE)?;
+        }
+        report::table(&rows)?;
     }
-    output::line(places.iter().map(|place| name(*place)).collect::<Vec<_>>().join(" beside "))?;
-    if gpu.as_ref().is_some_and(Gpu::is_software) {
-        output::line(adapters::SOFTWARE_NOTE)?;
-    }
-    let header = [
-        "step",
-        "parameters",
-        "bytes",
-        "dispatches",
-        "GPU ms",
-        "kernel ms",
-        "GB/s",
-        "% of copy",
-        "CPU ms",
-        "GB/s",
-        "% of copy",
-        "speed-up",
-    ];
-    Ok(output::table(&header, 1, rows)?)
+    let failed = rows.iter().filter(|row| row.failure.is_some()).count();
+    ensure!(failed == 0, "{failed} of {} rows failed", rows.len());
+    Ok(())
 }
 
-/// `measured` is the figures and the copy bandwidth, on the GPU and on the CPU.
-fn row(workload: &Workload, measured: [Option<(Figures, f64)>; 2]) -> Vec<String> {
-    let [gpu, cpu] = measured.map(|measured| measured.map(|(figures, _)| figures));
-    let bandwidth = |measured: Option<(Figures, f64)>| {
-        [
-            measured.map(|(figures, _)| figures.gb_per_s),
-            measured.map(|(figures, copy)| 100.0 * figures.gb_per_s / copy),
-        ]
-    };
-    let ([gpu_rate, gpu_share], [cpu_rate, cpu_share]) = (bandwidth(measured[0]), bandwidth(measured[1]));
-    vec![
-        workload.label(),
-        workload.size.to_string(),
-        cell(gpu.or(cpu).map(|figures| figures.bytes_per_param), 0),
-        cell(gpu.map(|figures| figures.dispatches as f64), 0),
-        cell(gpu.map(|figures| figures.ms), 3),
-        cell(gpu.and_then(|figures| figures.kernel_ms), 3),
-        cell(gpu_rate, 1),
-        cell(gpu_share, 0),
-        cell(cpu.map(|figures| figures.ms), 3),
-        cell(cpu_rate, 1),
-        cell(cpu_share, 0),
-        cell(gpu.zip(cpu).map(|(gpu, cpu)| cpu.ms / gpu.ms), 2),
-    ]
+/// Times a step on `gpu`, or else on the CPU, and then a copy in the memory that it has given back.
+async fn measure(
+    workload: &Workload,
+    mut gpu: Option<&mut Gpu>,
+    copies: &mut copy::Copies,
+) -> Result<Measured> {
+    gpu.as_deref_mut().map(adapters::recover).transpose()?;
+    let figures = workload.measure(gpu.as_deref()).await?;
+    Ok(Measured { figures, yardstick: copies.measure(gpu.as_deref(), figures.resident_bytes)? })
 }

@@ -42,10 +42,6 @@ fn line(what: impl Into<String>, ms: f64, plain_ms: impl Into<Option<f64>>) -> L
     Line { what: what.into(), ms, plain_ms: plain_ms.into() }
 }
 
-fn wait(gpu: &Gpu) -> Result<()> {
-    Ok(gpu.device().poll(wgpu::PollType::wait_indefinitely()).map(drop)?)
-}
-
 pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     let gpu = adapters::open(adapter)?;
     ensure!(
@@ -66,7 +62,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     drop(bar);
 
     if args.json {
-        return lines.iter().try_for_each(|line| Ok(output::line(serde_json::to_string(line)?)?));
+        return lines.iter().try_for_each(|line| Ok(output::json(line)?));
     }
     output::line(adapters::describe(&gpu.device().adapter_info()))?;
     if gpu.is_software() {
@@ -87,7 +83,7 @@ fn first_step(gpu: &Gpu) -> Result<Line> {
     let (x, g) = (gpu.zeros(1_000_003, Dtype::F32)?, gpu.zeros(1_000_003, Dtype::F32)?);
     let started = Instant::now();
     gpu.optimizer(AdamW::default(), &x, &g)?.step()?;
-    wait(gpu)?;
+    gpu.wait()?;
     Ok(line("Create an optimizer and take its first step", started.elapsed().as_secs_f64() * 1e3, None))
 }
 
@@ -137,12 +133,13 @@ fn transfers(gpu: &Gpu, len: u64) -> Result<[Line; 2]> {
             mapped_at_creation: false,
         })
     };
-    let [resident, writer, reader] = [
+    let usages = [
         BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
         BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
         BufferUsages::MAP_READ | BufferUsages::COPY_DST,
-    ]
-    .map(buffer);
+    ];
+    // Within a submit, a refusal of so much mappable memory is an error and not a panic.
+    let [resident, writer, reader] = gpu.submit(|_| Ok(usages.map(buffer)))?;
     let copy = |from: &wgpu::Buffer, to: &wgpu::Buffer| {
         gpu.submit(|encoder| {
             encoder.copy_buffer_to_buffer(from, 0, to, 0, None);
@@ -153,17 +150,17 @@ fn transfers(gpu: &Gpu, len: u64) -> Result<[Line; 2]> {
     let upload = wall_ms(|| Ok(vector.upload(0, &values)?))?;
     let plain_upload = wall_ms(|| {
         writer.map_async(MapMode::Write, .., drop);
-        wait(gpu)?;
+        gpu.wait()?;
         writer.get_mapped_range_mut(..)?.copy_from_slice(bytemuck::cast_slice(&values));
         writer.unmap();
         copy(&writer, &resident)?;
-        wait(gpu)
+        Ok(gpu.wait()?)
     })?;
     let download = wall_ms(|| Ok(vector.download(0, &mut values)?))?;
     let plain_download = wall_ms(|| {
         copy(&resident, &reader)?;
         reader.map_async(MapMode::Read, .., drop);
-        wait(gpu)?;
+        gpu.wait()?;
         bytemuck::cast_slice_mut(&mut values).copy_from_slice(&reader.get_mapped_range(..)?);
         reader.unmap();
         Ok(())
@@ -248,7 +245,7 @@ fn minimize(gpu: &Gpu, len: u64, steps: u64) -> Result<Line> {
                 })
             })?;
         }
-        wait(gpu)
+        Ok(gpu.wait()?)
     })?;
     Ok(line(format!("Minimize {} parameters for {steps} steps", x.len()), times[times.len() / 2], bare))
 }

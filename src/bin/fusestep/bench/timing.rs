@@ -46,16 +46,38 @@ pub fn on_cpu(mut work: impl FnMut() -> fusestep::Result<()>) -> Result<Times> {
     Ok(Times { ms: wall_ms(|| Ok(work()?))?, kernel_ms: None })
 }
 
+/// Begins the passes that are timed. Each must dispatch: Metal stamps no empty pass.
+#[derive(Clone, Copy)]
+pub struct Stopwatch<'a>(Option<&'a wgpu::QuerySet>);
+
+/// Which ends of the timed work lie in a pass.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Holds {
+    Start,
+    End,
+    Both,
+}
+
+impl Stopwatch<'_> {
+    pub fn pass(self, encoder: &mut wgpu::CommandEncoder, holds: Holds) -> wgpu::ComputePass<'_> {
+        let timestamp_writes = self.0.map(|query_set| wgpu::ComputePassTimestampWrites {
+            query_set,
+            beginning_of_pass_write_index: (holds != Holds::End).then_some(0),
+            end_of_pass_write_index: (holds != Holds::Start).then_some(1),
+        });
+        encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
+    }
+}
+
 /// Wall time and kernel time come from separate runs, so that the queries slow neither.
 pub fn on_gpu(
     gpu: &Gpu,
-    mut record: impl FnMut(&mut wgpu::CommandEncoder) -> fusestep::Result<()>,
+    mut record: impl FnMut(&mut wgpu::CommandEncoder, Stopwatch<'_>) -> fusestep::Result<()>,
 ) -> Result<Times> {
     let device = gpu.device();
     let ms = wall_ms(|| {
-        gpu.submit(&mut record)?;
-        device.poll(wgpu::PollType::wait_indefinitely())?;
-        Ok(())
+        gpu.submit(|encoder| record(encoder, Stopwatch(None)))?;
+        Ok(gpu.wait()?)
     })?;
     if !device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
         return Ok(Times { ms, kernel_ms: None });
@@ -73,27 +95,15 @@ pub fn on_gpu(
         usage,
         mapped_at_creation: false,
     });
-    // An empty pass on either side needs no feature beyond the queries themselves.
-    let stamp = |encoder: &mut wgpu::CommandEncoder, index| {
-        let writes = wgpu::ComputePassTimestampWrites {
-            query_set: &query_set,
-            beginning_of_pass_write_index: None,
-            end_of_pass_write_index: Some(index),
-        };
-        encoder
-            .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes: Some(writes) });
-    };
     let kernel_ms = median(|| {
         let ticks = gpu.submit(|encoder| {
-            stamp(encoder, 0);
-            record(encoder)?;
-            stamp(encoder, 1);
+            record(encoder, Stopwatch(Some(&query_set)))?;
             encoder.resolve_query_set(&query_set, 0..2, &resolved, 0);
             gpu.read_back(encoder, resolved.slice(..))
         })?;
         let [start, end]: [u64; 2] = bytemuck::pod_read_unaligned(&ticks.wait()?);
         Ok(end.saturating_sub(start) as f64 * f64::from(gpu.queue().get_timestamp_period()) / 1e6)
     })?;
-    // Some drivers leave the timestamps of an empty pass at 0.
+    // Some drivers leave their timestamps at 0.
     Ok(Times { ms, kernel_ms: (kernel_ms > 0.0).then_some(kernel_ms) })
 }

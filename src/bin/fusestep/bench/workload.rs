@@ -7,7 +7,7 @@ use fusestep::conformance::{Case, Packing, Place};
 use fusestep::{AnyRule, Config, Dtype, Gpu, GuardConfig, Launch, Params, StateFormat};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::timing;
+use super::timing::{self, Holds};
 use crate::values::Method;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
@@ -68,7 +68,7 @@ pub struct Figures {
     pub dispatches: usize,
     /// Against the reference, in the steps before the timed ones.
     pub error: f64,
-    #[serde(skip)]
+    /// Weights, gradients and state.
     pub resident_bytes: u64,
 }
 
@@ -128,11 +128,11 @@ impl Workload {
 
         let mut dispatches = 0;
         let times = match gpu {
-            Some(gpu) => timing::on_gpu(gpu, |encoder| {
+            Some(gpu) => timing::on_gpu(gpu, |encoder, stopwatch| {
                 if self.rebind {
                     rig.set_present(ids.iter().copied());
                 }
-                rig.record(encoder).map(|count| dispatches = count)
+                rig.record_in_pass(&mut stopwatch.pass(encoder, Holds::Both)).map(|count| dispatches = count)
             })?,
             None => timing::on_cpu(|| rig.step().map(drop))?,
         };
