@@ -1,126 +1,112 @@
 #!/usr/bin/env python3
-"""Runs `check`, a sweep of launch shapes, the benchmark beside PyTorch, and the overheads.
+"""Runs `check`, the benchmark beside PyTorch, a sweep of launch shapes, and the overheads.
 
-    matrix.py target/release/fusestep OUT_FOLDER
+    matrix.py target/release/fusestep OUT_FOLDER [--quick]
 
-It needs `torch` and `matplotlib`, and no network. It writes `matrix.md`, `matrix.json` and
-`matrix.svg`. A hardware GPU is taken to 1G parameters, and a software adapter to a few million.
+It needs `torch` and `matplotlib`, and no network. It writes `matrix.md` and `matrix.json` after
+every row, and `matrix.svg` at the end. Whatever fails is recorded, the rest goes on, and the exit
+status is 1. A hardware GPU is taken to 1G parameters if it has the memory.
 """
 
 import argparse
-import json
-import subprocess
-import time
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-import torch
-from torch_peer import Peer, Row, eager, fusestep_lines, markdown, table
+from command import Command
+from peer import Peer
+from results import Results
+from sections import FULL, QUICK, scale, sections
 
-MODELS = "--model gpt2,resnet50,minilm"
-
-
-def sections(device: str, software: bool, methods: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each section's title and `bench` flags. The odd sizes are primes that nothing was tuned to."""
-    large = "64M" if device == "cpu" else "4M" if software else "1G"
-    sizes = "1K,16381,131071,1M,8388593" + ("" if software else ",64M") + (",268435399,1G" if large == "1G" else "")
-    layouts = "--layout packed,separate" if device == "gpu" else ""
-    count, total = (1000, 4_096_000) if device == "cpu" else (200, 819_200) if software else (10_000, 40_960_000)
-    models = "--model resnet50" if software else MODELS
-    if device == "gpu":
-        shapes = "--workgroup 8,64,256 --units 1,64" if software else "--workgroup 64,128,256,512 --units 1,2,4"
-        compact = [] if software else [f"--size {large} --weights bf16 --state compact {shapes}"]
-        yield "Launch shapes", [f"--size {large} {shapes}", *compact]
-    yield "Sizes", [f"--size {size}" for size in sizes.split(",")]
-    yield "Methods", [f"--size {large} --method {method}" for method in methods]
-    formats = f"--size {large} --weights f32,bf16,f16 --state full,compact,minimal"
-    yield "Formats", [formats, f"--size {large} --weights f32,bf16 --state full,compact --clip"]
-    tensors = [
-        f"--size {total}",
-        f"--size {total} --tensors {count} {layouts}",
-        f"{models} {layouts}",
-        f"--model resnet50 --clip {layouts}",
-    ]
-    tensors += ["--size 25557032" + ("" if software else ",124439808,22713216")]
-    yield "Tensors", tensors + ([f"--size {total} --tensors {count} {layouts} --rebind"] if device == "gpu" else [])
+SHORT_CHECK = ["--only", "AdamW,", "--only", "tensors", "--only", "overflow"]
+MARKER = "<!-- matrix -->"
 
 
-def plot(results: dict[str, list[Row]], path: Path) -> None:
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, (sizes, methods) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-    for rows in (rows for title, rows in results.items() if title.endswith("Sizes")):
-        name = rows[0]["adapter"] + (", software" if rows[0]["software"] else "")
-        (line,) = sizes.loglog([row["size"] for row in rows], [row["ms"] for row in rows], "o-", label=name)
-        if peer := [(row["size"], best[1]) for row in rows if (best := eager(row))]:
-            sizes.loglog(
-                *zip(*peer, strict=True), "x--", color=line.get_color(), label=f"PyTorch, {rows[0]['device'].upper()}"
-            )
-    sizes.set(title="One AdamW step", xlabel="parameters", ylabel="ms")
-    sizes.legend(loc="upper left", fontsize="x-small")
-    for rows in (rows for title, rows in results.items() if title.endswith("Methods")):
-        if ratios := {row["method"]: best[1] / row["ms"] for row in rows if (best := eager(row))}:
-            methods.plot(
-                list(ratios.values()), list(ratios), "o", label=f"{rows[0]['adapter']}, {rows[0]['size']:,} parameters"
-            )
-    methods.axvline(1, color="grey")
-    methods.set(title="Speed-up over PyTorch's fastest eager mode", xlim=0)
-    methods.legend(loc="lower right", fontsize="x-small")
-    figure.savefig(path, metadata={"Date": None})
-
-
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary", help="a built fusestep")
     parser.add_argument("out", type=Path, help="the folder for the results")
-    parser.add_argument("--device", choices=["gpu", "cpu"], action="append", help="default: both")
+    parser.add_argument("--quick", action="store_true", help=f"run only {', '.join(QUICK)}, with a short check")
+    parser.add_argument("--section", choices=FULL, action="append", help="run only this part; it may be repeated")
     parser.add_argument(
-        "--page", type=Path, help="a Markdown file whose text between two <!-- matrix --> lines to replace"
+        "--device",
+        choices=["gpu", "cpu"],
+        action="append",
+        help="default: both, but beside CUDA --quick leaves the CPU",
     )
+    parser.add_argument("--adapter", help="as for fusestep; default: PyTorch's card, or else the fastest")
+    parser.add_argument("--largest", type=int, metavar="COUNT", help="the most parameters in a row; default: what fits")
+    parser.add_argument("--page", type=Path, help=f"a Markdown file whose text between two {MARKER} lines to replace")
     arguments = parser.parse_args()
-    binary, began = arguments.binary, time.monotonic()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    if not Path(arguments.binary).is_file():
+        parser.error(f"there is no file {arguments.binary}")
+    if arguments.largest is not None and arguments.largest < 4096:
+        parser.error("--largest must be at least 4096")
+    if arguments.page and (arguments.quick or arguments.section):
+        parser.error("--page replaces every section, so it goes with neither --quick nor --section")
+    if arguments.page and not (arguments.page.is_file() and arguments.page.read_text("utf-8").count(MARKER) == 2):
+        parser.error(f"--page needs a file with two {MARKER} lines")
+    return arguments
 
-    check = subprocess.run([binary, "check"], stdout=subprocess.PIPE, text=True, check=True).stdout
-    text = ["### Check", check.replace("\n|", "\n\n|", 1).strip()]
-    overheads = fusestep_lines(binary, ["overheads", "--folder", str(arguments.out)])
-    methods = [row["method"] for row in fusestep_lines(binary, ["bench", "--device=cpu", "--size=1", "--method=all"])]
-    results: dict[str, list[Row]] = {}
-    for device in arguments.device or ["gpu", "cpu"]:
-        (probe,) = fusestep_lines(binary, ["bench", "--device", device, "--size", "1K"])
-        text.append(f"### {probe['adapter']}{', a software adapter' if probe['software'] else ''}")
-        for title, runs in sections(device, probe["software"], methods):
-            print(f"{time.monotonic() - began:4.0f} s  {device}: {title}", flush=True)
-            peer = Peer(compiled=title == "Methods")
-            # Each run's peer is timed straight after it, since a shared machine's speed drifts.
-            rows = [
-                peer.add(row)
-                for run in runs
-                for row in fusestep_lines(binary, ["bench", "--device", device, *run.split()])
-            ]
-            results[f"{device} {title}"] = rows
-            text += [f"#### {title}", table(rows)]
-            (arguments.out / "matrix.json").write_text(json.dumps({**results, "overheads": overheads}, indent=1))
 
-    columns = {
-        "What": [row["what"] for row in overheads],
-        "ms": [f"{row['ms']:.3g}" for row in overheads],
-        "The plain way, ms": [f"{row['plain_ms']:.3g}" if row["plain_ms"] else "" for row in overheads],
-        "Of plain speed": [f"{row['plain_ms'] / row['ms']:.0%}" if row["plain_ms"] else "" for row in overheads],
-    }
-    text += [
-        "### What is not a step",
-        markdown(columns),
-        f"PyTorch {torch.__version__}. The run took {time.monotonic() - began:.0f} s.",
-    ]
-    body = "\n\n".join(text)
-    (arguments.out / "matrix.md").write_text(body + "\n")
-    plot(results, arguments.out / "matrix.svg")
-    if arguments.page:
-        before, _, after = arguments.page.read_text().split("<!-- matrix -->")
-        arguments.page.write_text(f"{before}<!-- matrix -->\n\n{body}\n\n<!-- matrix -->{after}")
-        plot(results, arguments.page.with_name("matrix.svg"))
+def bench(command: Command, peer: Peer, results: Results, device: str, names: list[str], largest: int | None) -> None:
+    (place,) = command.listed(["--device", device])
+    known = sections(place, scale(command, peer, place, largest))
+    for section in (known[name] for name in names):
+        for run in section.runs:
+            flags = ["--device", device, *run.split()]
+            with results.attempt(f"bench {' '.join(flags)}"):
+                if section.beside_torch:
+                    rows = peer.rows(command, flags, section.compiled)
+                else:
+                    rows = command.run(flags, command.listed(flags))
+                for row in rows:
+                    results.add(section.title, row)
+
+
+def measure(arguments: argparse.Namespace, peer: Peer, results: Results) -> None:
+    names = arguments.section or (QUICK if arguments.quick else FULL)
+    devices = arguments.device or (["gpu"] if arguments.quick and "cuda_name" in peer.facts else ["gpu", "cpu"])
+    on_cpu = Command(str(Path(arguments.binary).resolve()), peer.facts["threads"], arguments.adapter)
+    commands = {"cpu": on_cpu}
+    if "gpu" in devices or {"check", "overheads"} & set(names):
+        with results.attempt("choosing an adapter"):
+            commands["gpu"] = replace(on_cpu, adapter=peer.adapter(on_cpu))
+
+    if "check" in names and "gpu" in commands:
+        with results.attempt("check"):
+            results.say("check")
+            for line in commands["gpu"].lines(["check", *(SHORT_CHECK if arguments.quick else [])]):
+                results.check += line
+    timed = [name for name in names if name not in ("check", "overheads")]
+    for device in (device for device in devices if timed and device in commands):
+        with results.attempt(device):
+            bench(commands[device], peer, results, device, timed, arguments.largest)
+    if "overheads" in names and "gpu" in commands:
+        with results.attempt("overheads"):
+            results.say("overheads")
+            results.overheads.extend(commands["gpu"].json(["overheads", "--folder", str(arguments.out)]))
+
+
+def main() -> None:
+    # Each of PyTorch's workers imports this file, and need not import matplotlib.
+    from plot import plot
+
+    arguments = parse()
+    results, peer = Results(arguments.out), Peer()
+    results.torch_version = peer.facts["version"]
+    measure(arguments, peer, results)
+    peer.stop()
+
+    body = results.markdown()
     print(body)
+    if any(title.endswith(("Sizes", "Methods")) for title in results.sections):
+        plot(results.sections, arguments.out / "matrix.svg")
+    if arguments.page:
+        before, _, after = arguments.page.read_text("utf-8").split(MARKER)
+        arguments.page.write_text(f"{before}{MARKER}\n\n{body}\n\n{MARKER}{after}", "utf-8")
+        plot(results.sections, arguments.page.with_name("matrix.svg"))
+    if results.failures:
+        raise SystemExit(f"{len(results.failures)} failures are recorded in {arguments.out / 'matrix.md'}")
 
 
 if __name__ == "__main__":
