@@ -30,6 +30,7 @@ pub struct Rig<R> {
     backend: Backend<R>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a rig is made once and seldom moved")]
 enum Backend<R> {
     Gpu(Box<OnGpu<R>>),
     Cpu { optimizer: cpu::Optimizer<R>, guard: Option<cpu::Guard>, tensors: Vec<[Vec<u32>; 2]> },
