@@ -30,29 +30,26 @@ fn step_element(record: Record, i: u32, scaled: f32) -> Stepped {
     return Stepped(x, from_state(state));
 }
 
-fn follow(record: Record, i: u32, x: f32) {
-    if AVERAGED {
-        let average = bitcast<f32>(entry(AVERAGE_AT, 32u, i));
-        put_entry(AVERAGE_AT, 32u, i, bitcast<u32>(moving_average(average, x, Decay(0.0, record.average_rate, 0.0))));
-    }
-}
+var<private> risk: f32;
 
 // Steps element `i` with no test, and adds its sizes to `risk`, each weighted by how near its
 // limit is. The sum carries any NaN or infinity, so one test of it serves a whole unit.
-fn step_ordinarily(record: Record, i: u32, risk: ptr<function, f32>) {
+fn on_element(record: Record, i: u32, len: u32) {
     let raw = from_wide(GRADIENT_DTYPE, stored_gradient(i));
     let stepped = step_element(record, i, raw * record.scale);
-    follow(record, i, stepped.x);
-    *risk = fma(abs(raw), record.gradient_risk, *risk);
-    if WEIGHT_DTYPE == DTYPE_F16 {
-        *risk = fma(abs(decode_weight(i)) + abs(stepped.x), RISK_LIMIT / 0x1p15f, *risk);
-    } else {
-        *risk += abs(stepped.x);
+    if AVERAGED {
+        follow(record.average_rate, i, stepped.x, true);
     }
-    if STORED.x { *risk += abs(stepped.slots.x); }
-    if STORED.y { *risk += abs(stepped.slots.y); }
-    if STORED.z { *risk += abs(stepped.slots.z); }
-    if STORED.w { *risk += abs(stepped.slots.w); }
+    risk = fma(abs(raw), record.gradient_risk, risk);
+    if WEIGHT_DTYPE == DTYPE_F16 {
+        risk = fma(abs(decode_weight(i)) + abs(stepped.x), RISK_LIMIT / 0x1p15f, risk);
+    } else {
+        risk += abs(stepped.x);
+    }
+    if STORED.x { risk += abs(stepped.slots.x); }
+    if STORED.y { risk += abs(stepped.slots.y); }
+    if STORED.z { risk += abs(stepped.slots.z); }
+    if STORED.w { risk += abs(stepped.slots.w); }
 }
 
 // Steps entry 0 if it is `present` and passes every test, and rotates the next one into its place.
@@ -61,15 +58,19 @@ fn step_carefully(record: Record, present: bool) -> bool {
     let raw = from_wide(GRADIENT_DTYPE, stored_gradient(0u));
     let stepped = step_element(record, 0u, ldexp(raw, record.exponent) * record.scale);
     let sizes = bitcast<vec4u>(stepped.slots) & vec4u(~SIGN);
-    let accepted = is_finite(GRADIENT_DTYPE, stored_gradient(0u))
-        & is_finite(WEIGHT_DTYPE, stored_weight(0u))
+    let finite = is_finite(WEIGHT_DTYPE, stored_weight(0u));
+    let accepted = (record.action == STEP)
+        & finite
+        & is_finite(GRADIENT_DTYPE, stored_gradient(0u))
         & within(bitcast<u32>(raw), record.gradient_limit)
         & within(bitcast<u32>(stepped.x), WEIGHT_LIMIT)
         & all(!STORED | (sizes < vec4u(STATE_LIMIT)));
-    follow(record, 0u, select(decode_weight(0u), stepped.x, accepted));
+    if AVERAGED {
+        follow(record.average_rate, 0u, select(decode_weight(0u), stepped.x, accepted), finite);
+    }
 
     rotate_stored(present & accepted);
     rotate(GRADIENTS_AT, dtype_bits(GRADIENT_DTYPE), false);
     rotate(AVERAGE_AT, select(0u, 32u, AVERAGED), present);
-    return present & !accepted;
+    return present & !accepted & (record.action == STEP);
 }

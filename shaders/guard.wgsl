@@ -6,7 +6,7 @@ struct Settings {
     given: Partial,
     measured: u32,
     multiplier: f32,
-    // 0 where there is no limit.
+    // Negative where there is no limit.
     max_norm: f32,
     max_value: f32,
     // The next loss scale, or 0 where it is dynamic.
@@ -14,6 +14,7 @@ struct Settings {
     growth: f32,
     backoff: f32,
     interval: u32,
+    min_scale: f32,
 }
 
 @group(0) @binding(0) var<storage, read_write> guard: Guard;
@@ -75,7 +76,8 @@ fn advance(skipped: bool) {
     }
     guard.clean_steps = min(guard.clean_steps, 0xfffffffeu) + 1u;
     if skipped || guard.clean_steps >= settings.interval {
-        guard.loss_scale = clamp(guard.loss_scale * select(settings.growth, settings.backoff, skipped), 0x1p-24f, 0x1p64f);
+        let least = min(settings.min_scale, guard.loss_scale);
+        guard.loss_scale = clamp(guard.loss_scale * select(settings.growth, settings.backoff, skipped), least, 0x1p64f);
         guard.clean_steps = 0u;
     }
 }
@@ -85,7 +87,7 @@ fn decide() {
     let total = add_sums(guard.total, settings.given);
     guard.total = Partial();
     let unscale = settings.multiplier / guard.loss_scale;
-    var verdict = Verdict(unscale, 0, settings.max_value, total.non_finite, -1.0, 0, 0.0, 0u);
+    var verdict = Verdict(unscale, 0, settings.max_value, total.non_finite, -1.0, 0, 0.0, unscale);
 
     if settings.measured != 0u && total.non_finite == 0u {
         let raw = root(total);
@@ -95,8 +97,10 @@ fn decide() {
         // max_norm / (norm + 1e-6), with the norm's exponent held out.
         let held = max(norm.exponent, 0);
         let divisor = shrunk(norm.fraction, norm.exponent - held) + shrunk(1e-6, -held);
-        let clip = scaled(settings.max_norm / divisor, -held);
-        if clip.exponent < 0 {
+        let clip = scaled(max(settings.max_norm, 0.0) / divisor, -held);
+        if settings.max_norm == 0.0 {
+            verdict.scale = 0.0;
+        } else if clip.exponent < 0 {
             let scale = scaled(clip.fraction * unscale, clip.exponent);
             verdict.exponent = select(0, -100, scale.exponent < -100);
             verdict.scale = shrunk(scale.fraction, scale.exponent - verdict.exponent);

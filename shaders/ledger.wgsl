@@ -14,7 +14,8 @@ struct Verdict {
     norm: f32,
     norm_exponent: i32,
     loss_scale: f32,
-    padding: u32,
+    // The scale but for clipping.
+    unscale: f32,
 }
 
 // Sums of squares, kept apart by size so that none overflows or underflows. The small gradients
@@ -54,7 +55,7 @@ struct Counters {
 
 struct Ledger {
     non_finite: array<atomic<u32>, 2>,
-    padding: vec2u,
+    skipped_in_a_row: vec2u,
     steps_taken: vec2u,
     steps_skipped: vec2u,
     last: Verdict,

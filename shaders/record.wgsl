@@ -1,4 +1,11 @@
-// What prepare.wgsl leaves for step.wgsl.
+// What prepare.wgsl leaves for the passes over the elements.
+
+// What a pass is to do with a tensor. To hold it is to keep its weights and state, and move its average.
+const STEP = 0u;
+const SWAP_IN = 1u;
+const SWAP_OUT = 2u;
+const HOLD = 3u;
+const SKIP = 4u;
 
 // A unit is ordinary while its weighted sizes add up to less than this.
 const RISK_LIMIT = 0x1p125f;
@@ -13,7 +20,7 @@ struct Record {
     gradient_risk: f32,
     risk_limit: u32,
     noise: array<vec2u, 5>,
-    skipped: u32,
+    action: u32,
     max_value: f32,
     average_rate: f32,
     exponent: i32,

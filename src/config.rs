@@ -37,6 +37,8 @@ pub struct Group<R> {
     /// The rule of these tensors.
     pub rule: R,
     pub(crate) members: Vec<ParamId>,
+    /// Stands for `members`, so that a step can see a change without reading them all.
+    pub(crate) key: u64,
 }
 
 /// How a GPU kernel is launched. It changes speed, not the update.
@@ -81,7 +83,8 @@ impl<R: Rule> Config<R> {
     /// Gives `members` a rule of their own.
     #[must_use]
     pub fn group(mut self, rule: R, members: impl IntoIterator<Item = ParamId>) -> Self {
-        self.groups.push(Group { rule, members: members.into_iter().collect() });
+        let members: Vec<_> = members.into_iter().collect();
+        self.groups.push(Group { rule, key: ParamId::key(&members), members });
         self
     }
 
@@ -93,7 +96,8 @@ impl<R: Rule> Config<R> {
     }
 
     /// Keeps an f32 moving average of the weights: a = `decay`·a + (1 − `decay`)·x after each step.
-    /// A tensor's first step sets its average to its new weights.
+    /// A tensor's first step sets its average to its new weights. Bind a frozen tensor with no
+    /// gradient, and its average follows too.
     #[must_use]
     pub fn average(mut self, decay: f64) -> Self {
         self.average_decay = Some(decay);

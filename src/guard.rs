@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::in_range;
-use crate::{Report, Result};
+use crate::{Error, Report, Result};
 
-/// The bounds of a loss scale, 2⁻²⁴ and 2⁶⁴. A dynamic one stops at them.
+/// The bounds of a loss scale, 2⁻²⁴ and 2⁶⁴.
 pub(crate) const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1u64 << 24) as f64..=(1u128 << 64) as f64;
 
 /// What a guard does to gradients before the rules see them, in this order: divide by the loss
@@ -18,9 +18,12 @@ pub(crate) const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1u64 << 24) as f
 pub struct GuardConfig {
     /// The factor that the caller multiplied the loss by. Default: none.
     pub loss_scale: LossScale,
+    /// A dynamic scale backs off no further than this. Below 1 it would make sound f16 gradients
+    /// vanish. Default: 1.
+    pub min_loss_scale: f64,
     /// Multiplies every gradient, such as by 1/k after summing k batches. Default: 1.
     pub multiplier: f64,
-    /// Multiplies every gradient by min(1, `max_norm` / (global L2 norm + 1e-6)). Default: none.
+    /// Multiplies every gradient by min(1, `max_norm` / (global L2 norm + 1e-6)). It may be 0. Default: none.
     pub max_norm: Option<f64>,
     /// Clamps each gradient to ±`max_value`. Default: none.
     pub max_value: Option<f64>,
@@ -28,8 +31,8 @@ pub struct GuardConfig {
 
 /// How the loss is scaled to keep 16-bit gradients in range. Scales lie from 2⁻²⁴ to 2⁶⁴.
 ///
-/// A step always divides by the scale that the guard showed before it, so a new setting shows
-/// after the next step.
+/// A new setting holds from the next step on. A dynamic scale starts again from `initial` only if
+/// that has changed, or the scale was not dynamic.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum LossScale {
@@ -64,7 +67,13 @@ impl LossScale {
 
 impl Default for GuardConfig {
     fn default() -> Self {
-        Self { loss_scale: LossScale::None, multiplier: 1.0, max_norm: None, max_value: None }
+        Self {
+            loss_scale: LossScale::None,
+            min_loss_scale: 1.0,
+            multiplier: 1.0,
+            max_norm: None,
+            max_value: None,
+        }
     }
 }
 
@@ -82,7 +91,8 @@ impl GuardConfig {
     /// The ranges keep every product in `guard.wgsl` within f32.
     pub(crate) fn validate(&self) -> Result<()> {
         in_range("multiplier", self.multiplier, 1e-9..=1e9)?;
-        in_range("max_norm", self.max_norm.unwrap_or(1.0), 1e-20..=1e30)?;
+        in_range("max_norm", self.max_norm.filter(|limit| *limit != 0.0).unwrap_or(1.0), 1e-20..=1e30)?;
+        in_range("min_loss_scale", self.min_loss_scale, SCALES)?;
         in_range("max_value", self.max_value.unwrap_or(1.0), 1e-20..=1e30)?;
         in_range("loss_scale", self.loss_scale.initial(), SCALES)?;
         if let LossScale::Dynamic { growth, backoff, interval, .. } = self.loss_scale {
@@ -92,6 +102,10 @@ impl GuardConfig {
         }
         Ok(())
     }
+}
+
+pub(crate) fn unmeasured() -> Error {
+    Error::Setting("no guard has measured these tensors' last step; step them under one with `max_norm` or a loss scale, such as `LossScale::Fixed(1.0)`".into())
 }
 
 /// The size of some gradients as they lie in memory. Those of disjoint shards add up.
@@ -112,6 +126,11 @@ impl Measurement {
             Ok(())
         }
     }
+
+    /// The L2 norm of the gradients times `factor`; infinite if any is not finite.
+    pub(crate) fn norm(&self, factor: f64) -> f64 {
+        if self.non_finite == 0 { self.sum_of_squares.sqrt() * factor } else { f64::INFINITY }
+    }
 }
 
 impl std::iter::Sum for Measurement {
@@ -120,6 +139,32 @@ impl std::iter::Sum for Measurement {
             sum_of_squares: total.sum_of_squares + part.sum_of_squares,
             non_finite: total.non_finite.saturating_add(part.non_finite),
         })
+    }
+}
+
+/// A guard's settings, which notice when the loss scale's has changed.
+#[derive(Clone, Debug)]
+pub(crate) struct Watched {
+    pub config: GuardConfig,
+    /// The setting that the scale follows, once `config` may have another.
+    pub followed: Option<LossScale>,
+}
+
+impl Watched {
+    pub fn new(config: GuardConfig) -> Result<Self> {
+        config.validate().map(|()| Self { config, followed: None })
+    }
+
+    pub fn edit(&mut self) -> &mut GuardConfig {
+        self.followed.get_or_insert(self.config.loss_scale);
+        &mut self.config
+    }
+
+    /// What the scale is to start again from, if its setting has changed.
+    pub fn restart(&self) -> Option<Scaler> {
+        let start = |setting: LossScale| (matches!(setting, LossScale::Dynamic { .. }), setting.initial());
+        let changed = self.followed.is_some_and(|followed| start(followed) != start(self.config.loss_scale));
+        changed.then(|| Scaler::new(&self.config))
     }
 }
 
@@ -138,18 +183,27 @@ pub(crate) struct Verdict {
     /// The step is skipped unless this is 0.
     pub non_finite: u64,
     pub norm: Option<f64>,
+    /// The scale but for clipping.
+    pub unscale: f64,
     pub loss_scale: f64,
 }
 
 impl Verdict {
-    pub const UNGUARDED: Self =
-        Self { scale: 1.0, max_value: f32::MAX as f64, non_finite: 0, norm: None, loss_scale: 1.0 };
+    pub const UNGUARDED: Self = Self {
+        scale: 1.0,
+        max_value: f32::MAX as f64,
+        non_finite: 0,
+        norm: None,
+        unscale: 1.0,
+        loss_scale: 1.0,
+    };
 
     /// Enters the step in `report` and returns whether it is taken.
     pub fn tally(&self, report: &mut Report, leads: bool) -> bool {
         let taken = self.non_finite == 0;
         let steps = if taken { &mut report.steps_taken } else { &mut report.steps_skipped };
         *steps = steps.wrapping_add(1);
+        report.skipped_in_a_row = if taken { 0 } else { report.skipped_in_a_row.wrapping_add(1) };
         report.non_finite = report.non_finite.wrapping_add(if leads { self.non_finite } else { 0 });
         (report.gradient_norm, report.loss_scale) = (self.norm, self.loss_scale);
         taken
@@ -164,19 +218,21 @@ impl Scaler {
     pub fn decide(&mut self, config: &GuardConfig, total: Option<Measurement>) -> Verdict {
         let unscale = config.multiplier / f64::from(self.loss_scale);
         let non_finite = total.map_or(0, |total| total.non_finite);
-        let norm = total.filter(|_| non_finite == 0).map(|total| total.sum_of_squares.sqrt() * unscale);
+        let norm = total.filter(|_| non_finite == 0).map(|total| total.norm(unscale));
         let clip = norm.zip(config.max_norm).map_or(1.0, |(norm, limit)| (limit / (norm + 1e-6)).min(1.0));
-        self.advance(config.loss_scale, non_finite != 0);
+        self.advance(config, non_finite != 0);
         Verdict {
             scale: unscale * clip,
             max_value: config.max_value.unwrap_or(Verdict::UNGUARDED.max_value),
             non_finite,
             norm,
+            unscale,
             loss_scale: self.loss_scale.into(),
         }
     }
 
-    fn advance(&mut self, setting: LossScale, skipped: bool) {
+    fn advance(&mut self, config: &GuardConfig, skipped: bool) {
+        let setting = config.loss_scale;
         let LossScale::Dynamic { growth, backoff, interval, .. } = setting else {
             self.loss_scale = setting.initial() as f32;
             return;
@@ -185,7 +241,8 @@ impl Scaler {
         if skipped || self.clean_steps >= interval {
             let scale = self.loss_scale * if skipped { backoff } else { growth } as f32;
             *self = Self {
-                loss_scale: scale.clamp(*SCALES.start() as f32, *SCALES.end() as f32),
+                loss_scale: scale
+                    .clamp(self.loss_scale.min(config.min_loss_scale as f32), *SCALES.end() as f32),
                 clean_steps: 0,
             };
         }

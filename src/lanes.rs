@@ -165,7 +165,7 @@ macro_rules! word_operators {
 
 word_operators!(
     Add::add, Sub::sub, BitOr::bitor, BitXor::bitxor;
-    Add::add, Sub::sub, Mul::mul, BitAnd::bitand, BitXor::bitxor, Shl::shl, Shr::shr
+    Add::add, Sub::sub, Mul::mul, BitAnd::bitand, BitOr::bitor, BitXor::bitxor, Shl::shl, Shr::shr
 );
 
 impl<S: Simd> Mask<S> {
@@ -254,4 +254,10 @@ impl<S: Simd> Number for Lanes<S> {
     fn select(if_false: Self, if_true: Self, condition: Mask<S>) -> Self {
         Self(each!(i => condition.0[i].select(if_true.0[i], if_false.0[i])))
     }
+}
+
+/// Where the lanes start that cover `len` elements.
+#[inline(always)]
+pub(crate) fn starts<S: Simd>(_: S, len: usize) -> impl Iterator<Item = usize> {
+    (0..len).step_by(Lanes::<S>::LEN)
 }

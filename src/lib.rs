@@ -83,7 +83,7 @@ pub use checkpoint::Checkpoint;
 pub use config::{Config, Footprint, Group, Launch};
 pub use error::{Error, Result};
 pub use formats::{Dtype, Element, StateFormat};
-pub use gpu::{Binding, Gpu, Guard, Optimizer, Readback, Vector};
+pub use gpu::{Accumulator, Binding, Gpu, Guard, Optimizer, Readback, Vector};
 pub use guard::{GuardConfig, LossScale, Measurement};
 pub use half::{bf16, f16};
 pub use minimize::Minimize;

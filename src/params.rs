@@ -1,8 +1,8 @@
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::formats::noise::name_key;
+use crate::formats::noise::{mix, name_key};
 use crate::{Dtype, Error, Result};
 
 /// The most elements that one optimizer or vector takes: 2⁴⁰.
@@ -16,12 +16,21 @@ pub struct ParamId {
     serial: u64,
 }
 
+impl ParamId {
+    /// A hash of a set of ids, in any order.
+    pub(crate) fn key(ids: &[Self]) -> u64 {
+        ids.iter().map(|id| mix(id.serial)).fold(0, u64::wrapping_add)
+    }
+}
+
 /// The tensors that an optimizer serves: a name, a length and a number type for each.
 ///
 /// It holds no data. Checkpoints find tensors by name, so names must be distinct.
 #[derive(Clone, Debug, Default)]
 pub struct Params {
     pub(crate) list: Vec<Param>,
+    /// The first tensor of each name.
+    by_name: HashMap<String, usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -98,6 +107,7 @@ impl Params {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let id = ParamId { index: self.list.len(), serial: SERIAL.fetch_add(1, Ordering::Relaxed) };
         let name = name.into();
+        self.by_name.entry(name.clone()).or_insert(id.index);
         self.list.push(Param {
             serial: id.serial,
             key: name_key(&name),
@@ -135,7 +145,16 @@ impl Params {
 
     /// The id of the tensor called `name`.
     pub fn id(&self, name: &str) -> Option<ParamId> {
-        self.ids().find(|id| self.list[id.index].name == name)
+        self.by_name.get(name).map(|&index| ParamId { index, serial: self.list[index].serial })
+    }
+
+    /// The same tensors, with the same ids, but with f32 gradients: for an optimizer that steps on
+    /// the sums of an [`Accumulator`](crate::Accumulator).
+    #[must_use]
+    pub fn with_f32_gradients(&self) -> Self {
+        let mut params = self.clone();
+        params.list.iter_mut().for_each(|param| param.gradient = Dtype::F32);
+        params
     }
 
     pub(crate) fn index(&self, id: ParamId) -> Result<usize> {
@@ -182,11 +201,10 @@ impl Params {
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        let mut names = HashSet::new();
         let mut total = 0u64;
-        for param in &self.list {
+        for (index, param) in self.list.iter().enumerate() {
             total = total.saturating_add(param.len);
-            let problem = if !names.insert(&param.name) {
+            let problem = if self.by_name[&param.name] != index {
                 "two tensors have this name; give each its own".to_owned()
             } else if total.max(param.whole_len) > MAX_ELEMENTS {
                 format!("it takes the optimizer past the limit of {MAX_ELEMENTS} elements")

@@ -1,5 +1,6 @@
 //! What every place derives from a configuration: fixed classes of tensors, and each step's numbers.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::iter::zip;
 use std::sync::Arc;
 
@@ -17,6 +18,8 @@ pub(crate) struct Plan {
     pub classes: Vec<Class>,
     /// By group.
     structures: Vec<Arc<Structure>>,
+    /// Of the groups beside the default one.
+    member_keys: Vec<u64>,
     /// Whether the betas at construction let a compact format pack the moments.
     packs: Vec<bool>,
     pub format: StateFormat,
@@ -73,9 +76,19 @@ impl Plan {
                 classes.len() - 1
             }));
         }
+        let member_keys = config.groups.iter().map(|group| group.key).collect();
         let (format, averaged) = (config.state, config.average_decay.is_some());
-        let plan =
-            Self { params: params.clone(), group_of, class_of, classes, structures, packs, format, averaged };
+        let plan = Self {
+            params: params.clone(),
+            group_of,
+            class_of,
+            classes,
+            structures,
+            member_keys,
+            packs,
+            format,
+            averaged,
+        };
         plan.numbers(config)?;
         Ok(plan)
     }
@@ -105,57 +118,83 @@ impl Plan {
         self.averaged.then_some(()).ok_or_else(missing)
     }
 
-    /// Validates `config` as it stands now and returns each group's numbers.
+    /// Refuses to hand out the moving average of a tensor that has none yet, or has it swapped in.
+    pub fn check_average(&self, tensor: usize, started: bool, swapped: bool) -> Result<()> {
+        self.require_average()?;
+        self.check_not_swapped(tensor, swapped)?;
+        let problem =
+            "its moving average has not started; step it, or bind it with no gradient if it is frozen";
+        started.then_some(()).ok_or_else(|| Error::tensor(&self.params.list[tensor].name, problem))
+    }
+
+    pub fn check_not_swapped(&self, tensor: usize, swapped: bool) -> Result<()> {
+        let problem = "its weights hold the moving average; call `swap_out_average` first";
+        (!swapped).then_some(()).ok_or_else(|| Error::tensor(&self.params.list[tensor].name, problem))
+    }
+
+    /// Validates all of `config` as it stands now, and returns each group's numbers.
     pub fn numbers<R: Rule>(&self, config: &Config<R>) -> Result<Vec<Numbers>> {
-        let fixed = |what: String| {
-            Error::Setting(format!("{what} is fixed at construction; make a new optimizer to change it"))
-        };
-        if config.groups.len() + 1 != self.structures.len() {
-            return Err(fixed("the list of groups".into()));
+        self.check(config)?;
+        (0..self.structures.len()).map(|group| self.group_numbers(config, group)).collect()
+    }
+
+    /// The numbers of `groups`, which may repeat, for a `config` that has been [checked](Self::check).
+    pub fn step_numbers<R: Rule>(
+        &self,
+        config: &Config<R>,
+        groups: impl Iterator<Item = usize>,
+    ) -> Result<BTreeMap<usize, Numbers>> {
+        let mut numbers = BTreeMap::new();
+        for group in groups {
+            if let Entry::Vacant(entry) = numbers.entry(group) {
+                entry.insert(self.group_numbers(config, group)?);
+            }
+        }
+        Ok(numbers)
+    }
+
+    /// Validates all of `config` but its rules.
+    pub fn check<R: Rule>(&self, config: &Config<R>) -> Result<()> {
+        if config.groups.len() != self.member_keys.len() {
+            return Err(fixed("the list of groups"));
+        }
+        if let Some(group) = zip(&config.groups, &self.member_keys).position(|(group, key)| group.key != *key)
+        {
+            return Err(fixed(&format!("the list of tensors in `groups[{group}]`")));
         }
         if config.average_decay.is_some() != self.averaged {
-            return Err(fixed("whether there is a moving average".into()));
+            return Err(fixed("whether there is a moving average"));
         }
         if config.state != self.format {
-            return Err(fixed("the state format".into()));
+            return Err(fixed("the state format"));
         }
         in_range("lr_factor", config.lr_factor, 0.0..=LARGEST_NUMBER)?;
-        let average_decay = config.average_decay.unwrap_or(0.0);
-        is_decay("average_decay", average_decay)?;
+        is_decay("average_decay", config.average_decay.unwrap_or(0.0))
+    }
 
-        let numbers =
-            config.rules().zip(zip(&self.structures, &self.packs)).map(|(rule, (structure, &packs))| {
-                let Declaration {
-                    structure: now,
-                    lr,
-                    weight_decay,
-                    maximize,
-                    moment_decays,
-                    mut hyper,
-                    error,
-                } = rule.declare();
-                hyper.push(0.0);
-                let in_rule = |error: Error| Error::Setting(format!("{}: {error}", now.name));
-                if let Some(error) = error {
-                    return Err(in_rule(error));
-                }
-                if let Some(difference) = structure.difference(&now) {
-                    return Err(fixed(difference));
-                }
-                let lr = lr * config.lr_factor;
-                in_range("lr × lr_factor", lr, 0.0..=LARGEST_NUMBER).map_err(in_rule)?;
-                if let Some(decays) = moment_decays.filter(|_| self.format != StateFormat::Full) {
-                    moments::check(decays, packs).map_err(in_rule)?;
-                }
-                Ok(Numbers {
-                    lr,
-                    sign: if maximize { -1.0 } else { 1.0 },
-                    weight_decay: if now.decoupled { lr * weight_decay } else { weight_decay },
-                    average_rate: 1.0 - average_decay,
-                    hyper,
-                })
-            });
-        numbers.collect()
+    pub fn group_numbers<R: Rule>(&self, config: &Config<R>, group: usize) -> Result<Numbers> {
+        let Declaration { structure, lr, weight_decay, maximize, moment_decays, mut hyper, error } =
+            config.rule_of(group).declare();
+        hyper.push(0.0);
+        let in_rule = |error: Error| Error::Setting(format!("{}: {error}", structure.name));
+        if let Some(error) = error {
+            return Err(in_rule(error));
+        }
+        if let Some(difference) = self.structures[group].difference(&structure) {
+            return Err(fixed(&difference));
+        }
+        let lr = lr * config.lr_factor;
+        in_range("lr × lr_factor", lr, 0.0..=LARGEST_NUMBER).map_err(in_rule)?;
+        if let Some(decays) = moment_decays.filter(|_| self.format != StateFormat::Full) {
+            moments::check(decays, self.packs[group]).map_err(in_rule)?;
+        }
+        Ok(Numbers {
+            lr,
+            sign: if maximize { -1.0 } else { 1.0 },
+            weight_decay: if structure.decoupled { lr * weight_decay } else { weight_decay },
+            average_rate: 1.0 - config.average_decay.unwrap_or(0.0),
+            hyper,
+        })
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -170,5 +209,44 @@ impl Plan {
             total.moved += 2 * (state + weights) + gradient;
         }
         total
+    }
+}
+
+fn fixed(what: &str) -> Error {
+    Error::Setting(format!("{what} is fixed at construction; make a new optimizer to change it"))
+}
+
+/// An optimizer's settings. Checking them takes time for each group, so a step does that only after
+/// they may have changed.
+pub(crate) struct Checked<R> {
+    config: Config<R>,
+    edited: bool,
+}
+
+impl<R: Rule> Checked<R> {
+    /// `config` has made a plan.
+    pub fn new(config: Config<R>) -> Self {
+        Self { config, edited: false }
+    }
+
+    pub fn edit(&mut self) -> &mut Config<R> {
+        self.edited = true;
+        &mut self.config
+    }
+
+    pub fn check(&mut self, plan: &Plan) -> Result<&Config<R>> {
+        if self.edited {
+            plan.check(&self.config)?;
+            self.edited = false;
+        }
+        Ok(&self.config)
+    }
+}
+
+impl<R> std::ops::Deref for Checked<R> {
+    type Target = Config<R>;
+
+    fn deref(&self) -> &Config<R> {
+        &self.config
     }
 }

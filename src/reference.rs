@@ -103,9 +103,11 @@ impl<R: Rule> Optimizer<R> {
         Ok(self.tensors[index].state.iter().map(|state| state[slot]).collect())
     }
 
-    /// A tensor's moving average; empty if the configuration has none.
+    /// A tensor's moving average, once its first step has started it.
     pub fn average(&self, id: ParamId) -> Result<&[f64]> {
-        Ok(&self.tensors[self.plan.params.index(id)?].average)
+        let index = self.plan.params.index(id)?;
+        self.plan.check_average(index, self.tensors[index].counters.started, false)?;
+        Ok(&self.tensors[index].average)
     }
 
     /// What the optimizer has done so far.

@@ -10,6 +10,9 @@ pub struct Report {
     pub steps_taken: u64,
     /// Steps that a guard skipped whole for a non-finite gradient.
     pub steps_skipped: u64,
+    /// Those skipped since the last step that was taken. More than a few, and the run has diverged.
+    #[serde(default)]
+    pub skipped_in_a_row: u64,
     /// Elements left as they were because their gradient, its square or their result was not
     /// finite. A skipped step adds the non-finite gradients of all optimizers under its guard.
     pub non_finite: u64,
@@ -22,6 +25,13 @@ pub struct Report {
 
 impl Default for Report {
     fn default() -> Self {
-        Self { steps_taken: 0, steps_skipped: 0, non_finite: 0, gradient_norm: None, loss_scale: 1.0 }
+        Self {
+            steps_taken: 0,
+            steps_skipped: 0,
+            skipped_in_a_row: 0,
+            non_finite: 0,
+            gradient_norm: None,
+            loss_scale: 1.0,
+        }
     }
 }

@@ -133,9 +133,13 @@ impl Step {
         accepted
     }
 
-    /// The moving average, once it has moved towards the weight `x`.
+    /// The moving average, once it has moved towards the weight `x`. A weight that is not finite is
+    /// passed over, and an average that has seen no other is NaN until it does.
     #[inline(always)]
     pub fn follow<N: Number>(&self, average: N, x: N) -> N {
-        moving_average(average, x, 1.0 - self.average_rate)
+        let average = if self.average_rate == 1.0 { x.constant(f64::NAN) } else { average };
+        let moved = moving_average(average, x, 1.0 - self.average_rate);
+        let followed = N::select(x, moved, average.abs().less(x.constant(BEYOND_F32)));
+        N::select(average, followed, x.abs().less(x.constant(BEYOND_F32)))
     }
 }

@@ -1,38 +1,42 @@
 //! Takes AdamW steps on the GPU for `training.py`: `serve LEN DTYPE STATE WEIGHT_DECAY SEED`.
 //!
-//! All numbers are f32. It reads the start weights, and then for each learning rate and gradient
-//! that it reads, it writes the weights as a model would see them.
+//! It reads the start weights. Then for each learning rate, an f64, and gradient that it reads, it
+//! writes the new weights. Weights and gradients are of `DTYPE`: f32 or bf16.
 
 use std::io::{self, Read, Write};
 
-use anyhow::bail;
-use fusestep::conformance::{Packing, Place, Rig};
-use fusestep::{AdamW, Config, Gpu, Params};
+use anyhow::{Result, bail};
+use bytemuck::{bytes_of_mut, cast_slice, cast_slice_mut};
+use fusestep::{AdamW, Config, Element, Gpu, bf16};
 
-fn main() -> anyhow::Result<()> {
+fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [len, dtype, state, weight_decay, seed] = &arguments[..] else {
         bail!("usage: serve LEN DTYPE STATE WEIGHT_DECAY SEED")
     };
-    let (len, mut params): (usize, _) = (len.parse()?, Params::new());
-    let id = params.add("x", len as u64, serde_json::from_value(dtype.as_str().into())?);
     let rule = AdamW { lr: 1.0, weight_decay: weight_decay.parse()?, ..Default::default() };
     let config = Config::new(rule).state(serde_json::from_value(state.as_str().into())?).seed(seed.parse()?);
+    match dtype.as_str() {
+        "f32" => serve::<f32>(config, len.parse()?),
+        "bf16" => serve::<bf16>(config, len.parse()?),
+        other => bail!("DTYPE is f32 or bf16, not {other}"),
+    }
+}
 
-    pollster::block_on(async {
-        let gpu = Gpu::new_async().await?;
-        let mut rig = Rig::new(Place::Gpu(&gpu), config, &params, None, Packing::Separate).await?;
-        let (mut input, mut output, mut message) =
-            (io::stdin().lock(), io::stdout().lock(), vec![0.0f32; 1 + len]);
-        input.read_exact(bytemuck::cast_slice_mut(&mut message[1..]))?;
-        rig.set_weights(id, &message[1..]).await?;
-        while input.read_exact(bytemuck::cast_slice_mut(&mut message)).is_ok() {
-            rig.config_mut().lr_factor = message[0].into();
-            rig.set_gradient(id, &message[1..]).await?;
-            rig.step()?;
-            output.write_all(bytemuck::cast_slice(&rig.stored_weights(id, 0..len as u64).await?))?;
-            output.flush()?;
-        }
-        Ok(())
-    })
+fn serve<T: Element>(config: Config<AdamW>, len: usize) -> Result<()> {
+    let (mut input, mut output, mut values) =
+        (io::stdin().lock(), io::stdout().lock(), vec![T::zeroed(); len]);
+    input.read_exact(cast_slice_mut(&mut values))?;
+    let gpu = Gpu::new()?;
+    let (weights, gradient) = (gpu.vector(&values)?, gpu.zeros(len as u64, T::DTYPE)?);
+    let mut adam = gpu.optimizer(config, &weights, &gradient)?;
+    while input.read_exact(bytes_of_mut(&mut adam.config_mut().lr_factor)).is_ok() {
+        input.read_exact(cast_slice_mut(&mut values))?;
+        gradient.upload(0, &values)?;
+        adam.step()?;
+        weights.download(0, &mut values)?;
+        output.write_all(cast_slice(&values))?;
+        output.flush()?;
+    }
+    Ok(())
 }

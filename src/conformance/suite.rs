@@ -101,6 +101,7 @@ pub fn overflow_cases() -> Vec<Case<AnyRule>> {
         ("a square", AdamW::default().into(), F32, Full, None, 1e20),
         ("a square", AdamW::default().into(), Bf16, Compact, None, 1e20),
         ("a scaled square", AdamW::default().into(), F32, Full, Some(unscaling), 1e12),
+        ("a scaled gradient", descent(1.0), F32, Full, Some(unscaling), 1e31),
         ("the norm's squares", descent(1.0), F32, Full, Some(GuardConfig::clip_norm(1.0)), 1e30),
     ];
     let case = |(what, rule, dtype, format, guard, spike)| {

@@ -1,5 +1,5 @@
 use crate::checkpoint::GuardState;
-use crate::guard::{Scaler, Verdict};
+use crate::guard::{Scaler, Verdict, Watched};
 use crate::{GuardConfig, Measurement, Result};
 
 /// Clips, unscales and skips for any number of CPU or reference optimizers, as one.
@@ -20,7 +20,7 @@ use crate::{GuardConfig, Measurement, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Guard {
-    config: GuardConfig,
+    settings: Watched,
     scaler: Scaler,
 }
 
@@ -51,29 +51,28 @@ impl<'a> Part<'a> {
 impl Guard {
     /// Makes a guard.
     pub fn new(config: GuardConfig) -> Result<Self> {
-        config.validate()?;
-        Ok(Self { config, scaler: Scaler::new(&config) })
+        Ok(Self { settings: Watched::new(config)?, scaler: Scaler::new(&config) })
     }
 
     /// The settings.
     pub fn config(&self) -> &GuardConfig {
-        &self.config
+        &self.settings.config
     }
 
     /// The settings, which may change between steps.
     pub fn config_mut(&mut self) -> &mut GuardConfig {
-        &mut self.config
+        self.settings.edit()
     }
 
     /// What to multiply the loss by for the next step.
     pub fn loss_scale(&self) -> f32 {
-        self.scaler.loss_scale
+        self.settings.restart().unwrap_or(self.scaler).loss_scale
     }
 
     /// Steps all `parts`, or none if it measures a non-finite gradient in any.
     pub fn step<'a>(&mut self, parts: impl IntoIterator<Item = Part<'a>>) -> Result<()> {
         let parts: Vec<_> = parts.into_iter().collect();
-        let total = self.config.measures().then(|| parts.iter().map(Part::measure).sum());
+        let total = self.config().measures().then(|| parts.iter().map(Part::measure).sum());
         self.step_with(total, parts)
     }
 
@@ -92,14 +91,24 @@ impl Guard {
         total: Option<Measurement>,
         parts: impl IntoIterator<Item = Part<'a>>,
     ) -> Result<()> {
-        self.config.validate()?;
-        let verdict = self.scaler.decide(&self.config, total);
+        self.config().validate()?;
+        self.settle();
+        let verdict = self.scaler.decide(&self.settings.config, total);
         parts.into_iter().for_each(|mut part| part.0.step(&verdict));
         Ok(())
     }
 
     /// The guard's part of a [`Checkpoint`](crate::Checkpoint).
     pub fn state(&mut self) -> GuardState<'_> {
-        GuardState::new(&mut self.config, &mut self.scaler)
+        self.settle();
+        GuardState::new(&mut self.settings.config, &mut self.scaler)
+    }
+
+    /// Lets a valid change of the loss scale's setting take effect.
+    fn settle(&mut self) {
+        if self.config().validate().is_ok() {
+            self.scaler = self.settings.restart().unwrap_or(self.scaler);
+            self.settings.followed = None;
+        }
     }
 }

@@ -7,7 +7,7 @@ use super::task::Task;
 use crate::Dtype;
 use crate::formats::codec::{self, Planes};
 use crate::formats::noise::{Draws, WEIGHT_FIELD};
-use crate::formats::weights::{from_wide, join, or_nan, split};
+use crate::formats::weights::{from_wide, join, or_non_finite, split};
 use crate::formats::{Layout, Remainder};
 use crate::lanes::{Lanes, MAX_LANES};
 use crate::rules::{MAX_STATE, Number, Rule, Visitor};
@@ -145,7 +145,7 @@ impl<'a> Arrays<'a> {
         state: [Lanes<S>; MAX_STATE],
         draws: &Draws<S>,
     ) {
-        let mut remainder = x.bits() & 0;
+        let mut remainder = x.constant(0.0).bits();
         if PLAIN || self.dtypes[0] == Dtype::F32 {
             codec::store(4, self.weights, at, x.bits());
         } else {
@@ -187,8 +187,9 @@ fn store_carefully<S: Simd>(
         || {
             let ((before, raw, _), [weights, gradient]) =
                 (arrays.decode::<_, false>(simd, at), arrays.dtypes);
-            let before = or_nan(weights, codec::load(simd, weights.size(), arrays.weights, at), before);
-            let raw = or_nan(gradient, codec::load(simd, gradient.size(), arrays.gradient, at), raw);
+            let before =
+                or_non_finite(weights, codec::load(simd, weights.size(), arrays.weights, at), before);
+            let raw = or_non_finite(gradient, codec::load(simd, gradient.size(), arrays.gradient, at), raw);
             let accepted = arrays.step.accepts([before, x], raw, &state);
             arrays.follow(simd, at, Lanes::select(before, x, accepted));
             arrays.encode::<_, false>(at, x, state, draws);

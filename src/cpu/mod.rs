@@ -17,6 +17,8 @@
 //! Results do not depend on the number of threads, which `RAYON_NUM_THREADS` or an enclosing
 //! `rayon::ThreadPool::install` sets.
 
+mod accumulate;
+mod average;
 mod guard;
 mod kernel;
 mod memory;
@@ -27,6 +29,7 @@ mod task;
 mod tensors;
 mod threads;
 
+pub use accumulate::accumulate;
 pub(crate) use guard::Guarded;
 pub use guard::{Guard, Part};
 pub use optimizer::Optimizer;

@@ -7,7 +7,7 @@ use super::tensors::Gradient;
 use super::threads;
 use crate::formats::codec;
 use crate::formats::weights::from_wide;
-use crate::lanes::{Lanes, MAX_LANES, Words};
+use crate::lanes::{Lanes, MAX_LANES, Words, starts};
 use crate::rules::Number;
 use crate::{Dtype, Measurement};
 
@@ -16,26 +16,31 @@ const TASK_BYTES: usize = 256 * 1024;
 /// Each lane adds up 64 or 128 squares of a run, so a sum's error stays near 1e-7.
 const RUN_BYTES: usize = 8192;
 
-pub(super) fn measure<'a>(gradients: impl Iterator<Item = Gradient<'a>>) -> Measurement {
-    let mut tasks: Vec<_> = gradients
-        .flat_map(|whole| whole.chunks(TASK_BYTES))
-        .map(|piece| (piece, Measurement::default()))
-        .collect();
+/// Measures each of `gradients`.
+pub(super) fn measure<'a>(gradients: impl ExactSizeIterator<Item = Gradient<'a>>) -> Vec<Measurement> {
+    let mut totals = vec![Measurement::default(); gradients.len()];
+    let pieces = |(number, whole): (usize, Gradient<'a>)| {
+        whole.chunks(TASK_BYTES).map(move |piece| (number, piece, Measurement::default()))
+    };
+    let mut tasks: Vec<_> = gradients.enumerate().flat_map(pieces).collect();
     // A norm reads a fraction of the bytes that a step moves.
-    let work = tasks.iter().map(|(piece, _)| piece.bytes.len()).sum::<usize>() / 16;
-    threads::for_each(tasks.iter_mut(), work, |(piece, result)| {
+    let work = tasks.iter().map(|(_, piece, _)| piece.bytes.len()).sum::<usize>() / 16;
+    threads::for_each(tasks.iter_mut(), work, |(_, piece, result)| {
         let run = |run| dispatch!(Level::new(), simd => quickly(simd, run)).unwrap_or_else(|| exactly(run));
         *result = piece.chunks(RUN_BYTES).map(run).sum();
     });
-    tasks.into_iter().map(|(_, result)| result).sum()
+    for (number, _, result) in tasks {
+        totals[number] = [totals[number], result].into_iter().sum();
+    }
+    totals
 }
 
 /// `None` if something may have overflowed, been lost to underflow, or not been finite.
 #[inline(always)]
-fn quickly<S: Simd>(simd: S, Gradient { dtype, bytes }: Gradient<'_>) -> Option<Measurement> {
+fn quickly<S: Simd>(simd: S, run @ Gradient { dtype, bytes, .. }: Gradient<'_>) -> Option<Measurement> {
     let whole = bytes.len() / dtype.size() / MAX_LANES * MAX_LANES;
     let (mut sums, mut seen) = (Lanes::zero(simd), Words::splat(simd, 0));
-    for at in (0..whole).step_by(Lanes::<S>::LEN) {
+    for at in starts(simd, whole) {
         let stored = codec::load(simd, dtype.size(), bytes, at);
         let g = from_wide(dtype, stored);
         (sums, seen) = (g.mul_add(g, sums), seen | stored);
@@ -43,7 +48,7 @@ fn quickly<S: Simd>(simd: S, Gradient { dtype, bytes }: Gradient<'_>) -> Option<
     let below = if dtype == Dtype::F16 { 2f64.powi(32) } else { 1e36 };
     let sum = f64::from(sums.sum());
     let sound = sums.less(sums.constant(below)).all() && (sum > 1e-24 || (seen << 1).is_zero().all());
-    let rest = exactly(Gradient { dtype, bytes: &bytes[whole * dtype.size()..] });
+    let rest = exactly(Gradient { bytes: &bytes[whole * dtype.size()..], ..run });
     sound.then_some(Measurement { sum_of_squares: rest.sum_of_squares + sum, ..rest })
 }
 

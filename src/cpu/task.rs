@@ -12,6 +12,7 @@ pub(super) struct Task<'a> {
     pub step: &'a Step,
     pub noise: Noise,
     pub weights: &'a mut [u8],
+    /// Empty for a frozen tensor.
     pub gradient: &'a [u8],
     /// Those beyond the layout's are empty.
     pub planes: [&'a mut [u8]; Layout::MAX_PLANES],
@@ -38,7 +39,7 @@ impl Task<'_> {
         }
         let front = Self {
             weights: take(&mut self.weights, count * self.layout.weights.size()),
-            gradient: self.gradient.split_off(..count * self.layout.gradient.size())?,
+            gradient: self.gradient.split_off(..count * self.layout.gradient.size()).unwrap_or_default(),
             planes,
             average: take(&mut self.average, 4 * count),
             ..*self

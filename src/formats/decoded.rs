@@ -3,13 +3,13 @@
 use std::iter::zip;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::{Level, dispatch};
 
 use super::codec::{self, PACKED_REMAINDER, Planes};
 use super::noise::{Noise, WEIGHT_FIELD};
-use super::weights::{join, or_nan, split};
+use super::weights::{join, or_non_finite, split};
 use super::{Dtype, Layout, Remainder};
-use crate::lanes::{Lanes, MAX_LANES};
+use crate::lanes::{Lanes, MAX_LANES, starts};
 use crate::rules::MAX_STATE;
 
 /// A run of state in f32, on its way to the caller or to another format.
@@ -23,11 +23,6 @@ fn padded<T: bytemuck::Pod>(values: &[T]) -> Vec<T> {
     let mut copy = vec![T::zeroed(); values.len().next_multiple_of(4 * MAX_LANES)];
     copy[..values.len()].copy_from_slice(values);
     copy
-}
-
-#[inline(always)]
-fn starts<S: Simd>(_: S, len: usize) -> impl Iterator<Item = usize> {
-    (0..len).step_by(Lanes::<S>::LEN)
 }
 
 impl Decoded {
@@ -87,7 +82,7 @@ impl Layout {
         }
     }
 
-    /// The full-precision weights. A 16-bit one that is not finite comes out as NaN.
+    /// The full-precision weights.
     pub fn decode_weights(&self, bytes: &[u8], remainders: &[i16]) -> Vec<f32> {
         if self.weights == Dtype::F32 {
             return Dtype::F32.decode(bytes);
@@ -96,7 +91,7 @@ impl Layout {
         let mut weights = vec![0.0f32; remainders.len()];
         dispatch!(Level::new(), simd => for at in starts(simd, len) {
             let (stored, remainder) = (codec::load(simd, 2, &bytes, at), codec::load(simd, 2, cast_slice(&remainders), at));
-            let joined = or_nan(self.weights, stored, join(self.weights, stored, remainder.signed_shr(16)));
+            let joined = or_non_finite(self.weights, stored, join(self.weights, stored, remainder.signed_shr(16)));
             codec::store(4, cast_slice_mut(&mut weights), at, joined.bits());
         });
         weights.truncate(len);

@@ -79,7 +79,7 @@ pub(crate) fn seed_key(seed: u64) -> u32 {
     (mix(seed) >> 32) as u32
 }
 
-fn mix(value: u64) -> u64 {
+pub(crate) fn mix(value: u64) -> u64 {
     let spread = value.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (spread ^ (spread >> 29)).wrapping_mul(0xd6e8_feb8_6659_fd93)
 }

@@ -27,7 +27,7 @@ fn to_wide<S: Simd>(dtype: Dtype, value: Lanes<S>) -> Words<S> {
     (value.bits() & SIGN) | (normal.bits() - F16_REBIAS) << 3
 }
 
-/// An f16 that is not finite comes out as 65,536 or more; see [`or_nan`].
+/// An f16 that is not finite comes out as 65,536 or more; see [`or_non_finite`].
 #[inline(always)]
 pub fn from_wide<S: Simd>(dtype: Dtype, wide: Words<S>) -> Lanes<S> {
     if dtype != Dtype::F16 {
@@ -38,11 +38,12 @@ pub fn from_wide<S: Simd>(dtype: Dtype, wide: Words<S>) -> Lanes<S> {
     ((wide & SIGN) | size.bits()).float()
 }
 
-/// `value`, or NaN if the `stored` number that it comes from is not finite.
+/// `value`, but the `stored` number that it comes from where that is infinite or NaN.
 #[inline(always)]
-pub fn or_nan<S: Simd>(dtype: Dtype, stored: Words<S>, value: Lanes<S>) -> Lanes<S> {
+pub fn or_non_finite<S: Simd>(dtype: Dtype, stored: Words<S>, value: Lanes<S>) -> Lanes<S> {
     let exponent = if dtype == Dtype::F16 { 0x7c00_0000 } else { 0x7f80_0000 };
-    Lanes::select(value, value.constant(f64::NAN), ((stored & exponent) ^ exponent).is_zero())
+    let widened = from_wide(dtype, stored).bits() | 0x7f80_0000;
+    Lanes::select(value, widened.float(), ((stored & exponent) ^ exponent).is_zero())
 }
 
 /// The full-precision weight, from the weight in the upper half of `rounded`.
@@ -70,7 +71,7 @@ pub fn split<S: Simd>(
 ) -> (Words<S>, Words<S>) {
     let mut wide = to_wide(dtype, value);
     if kept == Remainder::None {
-        return (wide + (noise >> 16), wide & 0);
+        return (wide + (noise >> 16), value.constant(0.0).bits());
     }
     if kept == Remainder::Packed {
         wide = (wide + (noise >> 21)) & !0x7ff;

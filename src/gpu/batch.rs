@@ -5,7 +5,7 @@ use super::layouts::Job;
 use super::source::{Pass, Windows};
 
 /// Bytes of one of the caller's buffers, which are numbered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Span {
     pub buffer: usize,
     pub start: u64,
@@ -28,13 +28,19 @@ impl Span {
 
 /// A run of one tensor that is contiguous in its weights, its gradients and its state, and short
 /// enough to be bound alone.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Segment {
+    pub tensor: usize,
+    pub class: usize,
     pub record: u32,
+    /// Whether it is whole units on 16-byte boundaries.
+    pub wide: bool,
+    pub frozen: bool,
     pub first: u32,
     pub len: u32,
     pub chunk: usize,
-    pub state_unit: u32,
+    /// Its first unit in the chunk; for the norm, its first partial sum.
+    pub own_at: u32,
     pub weights: Span,
     pub gradient: Span,
 }
@@ -65,17 +71,27 @@ pub(super) struct Batch {
 }
 
 impl Packer {
-    /// `partials` counts the workgroups of the norm pass, which each leave a partial sum.
-    pub fn pack(&self, mut segments: &[Segment], partials: &mut u32) -> Vec<Batch> {
-        let mut batches = Vec::new();
+    pub fn pack(&self, segments: &mut [Segment]) -> Vec<Batch> {
+        // Segments that can share windows come together, in whatever order the tensors were given.
+        let region = |span: Span, used: bool| used.then_some((span.buffer, span.start / self.window_bytes));
+        let (has_weights, has_gradient) = (self.pass.has_weights(), self.pass.has_gradient());
+        segments.sort_by_cached_key(|segment| {
+            let regions = [region(segment.weights, has_weights), region(segment.gradient, has_gradient)];
+            (
+                has_weights.then_some(segment.chunk),
+                regions,
+                if has_weights { segment.weights } else { segment.gradient },
+            )
+        });
+        let (mut segments, mut batches) = (&*segments, Vec::new());
         while let Some(first) = segments.first() {
             let (mut windows, mut trial) = (Vec::new(), Vec::new());
             let fitting = segments.iter().take_while(|segment| {
                 trial.clone_from(&windows);
-                let step_fits =
+                let weights_fit =
                     |trial: &mut _| segment.chunk == first.chunk && self.cover(trial, segment.weights);
-                let fits = (self.pass == Pass::Norm || step_fits(&mut trial))
-                    && self.cover(&mut trial, segment.gradient);
+                let fits = (!has_weights || weights_fit(&mut trial))
+                    && (!has_gradient || self.cover(&mut trial, segment.gradient));
                 if fits {
                     std::mem::swap(&mut windows, &mut trial);
                 }
@@ -89,7 +105,7 @@ impl Packer {
             segments = rest;
 
             let width = self.width(members);
-            let jobs = self.jobs(members, &windows, width, partials);
+            let jobs = self.jobs(members, &windows, width);
             let kind = self.kind(&windows, &jobs);
             let batch = |jobs: &[Job]| Batch {
                 chunk: first.chunk,
@@ -138,7 +154,7 @@ impl Packer {
         width
     }
 
-    fn jobs(&self, segments: &[Segment], windows: &[Span], width: u32, partials: &mut u32) -> Vec<Job> {
+    fn jobs(&self, segments: &[Segment], windows: &[Span], width: u32) -> Vec<Job> {
         let granule = if self.wide { 16 } else { 4 };
         let locate = |span: &Span, size: u32, done: u32| {
             let found = windows.iter().position(|window| window.contains(span));
@@ -153,12 +169,8 @@ impl Packer {
                 let len = job_len.min(segment.len - done);
                 let (weights_window, weights_at) = locate(&segment.weights, self.sizes.0, done);
                 let (gradient_window, gradient_at) = locate(&segment.gradient, self.sizes.1, done);
-                let own_at = match self.pass {
-                    Pass::Step => segment.state_unit + done / self.unit,
-                    Pass::Norm => {
-                        std::mem::replace(partials, *partials + len.div_ceil(self.workgroup_elements))
-                    }
-                };
+                let own_at = segment.own_at
+                    + done / if self.pass == Pass::Norm { self.workgroup_elements } else { self.unit };
                 let (record, first) = (segment.record, segment.first.wrapping_add(done));
                 jobs.push(Job {
                     len,
@@ -179,7 +191,8 @@ impl Packer {
     fn kind(&self, windows: &[Span], jobs: &[Job]) -> Windows {
         match windows.len() {
             1 => Windows::Any(1),
-            2 if self.pass == Pass::Step
+            2 if self.pass.has_weights()
+                && self.pass.has_gradient()
                 && jobs.iter().all(|job| (job.weights_window, job.gradient_window) == (0, 1)) =>
             {
                 Windows::Apart
@@ -210,19 +223,17 @@ mod tests {
                 let len = random.u32(1..900);
                 Segment {
                     record,
-                    first: 0,
                     len,
-                    chunk: 0,
-                    state_unit: 0,
                     weights: span(len, &mut random),
                     gradient: span(len, &mut random),
+                    ..Segment::default()
                 }
             };
             let mut segments: Vec<_> = (0..50).map(&mut segment).collect();
             random.shuffle(&mut segments);
             let (window_bytes, max_grid) = (8192, (3, 7));
             let packer = Packer {
-                pass: Pass::Step,
+                pass: Pass::Step { clamps: false },
                 wide: false,
                 window_bytes,
                 alignment: 256,
@@ -234,7 +245,7 @@ mod tests {
             };
 
             let mut done = [0; 50];
-            for batch in packer.pack(&segments, &mut 0) {
+            for batch in packer.pack(&mut segments) {
                 assert!(
                     batch.windows.len() as u32 <= batch.kind.count() && batch.kind.count() <= max_windows
                 );

@@ -1,12 +1,13 @@
 use std::collections::HashMap;
+use std::mem::{Discriminant, discriminant};
 use std::sync::{Mutex, PoisonError};
 
 use wgpu::{BindGroupLayout, ComputePipeline};
 
 use super::device::{Access, Resources};
 use super::source::{
-    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, MAX_WINDOWS, Pass, STATE_BINDING,
-    Subject, Variant, Windows,
+    self, AVERAGE_BINDING, FIRST_WINDOW, HARDWARE_NORM, HARDWARE_STEP, LEDGER_BINDING, MAX_WINDOWS, Pass,
+    RECORDS_BINDING, STATE_BINDING, Subject, Variant, Windows,
 };
 use crate::{Error, Launch, Result};
 
@@ -18,7 +19,7 @@ pub(super) struct Kernels {
     subject: Subject,
     step: Launch,
     norm: Launch,
-    layouts: Mutex<HashMap<(Pass, u32), BindGroupLayout>>,
+    layouts: Mutex<HashMap<(Discriminant<Pass>, u32), BindGroupLayout>>,
     pipelines: Mutex<HashMap<Variant, ComputePipeline>>,
 }
 
@@ -36,7 +37,7 @@ impl Kernels {
         }
         let usual = source::kernel(
             &subject,
-            Variant { pass: Pass::Step, wide: true, clamps: false, windows: Windows::Apart },
+            Variant { pass: Pass::Step { clamps: false }, wide: true, windows: Windows::Apart },
             step,
             true,
         );
@@ -51,20 +52,31 @@ impl Kernels {
         })
     }
 
-    pub fn launch(&self, pass: Pass) -> Launch {
-        if pass == Pass::Step { self.step } else { self.norm }
+    fn launch(&self, pass: Pass) -> Launch {
+        if pass == Pass::Norm { self.norm } else { self.step }
     }
 
-    /// The bindings of a pass other than its windows.
-    fn own_bindings(&self, pass: Pass) -> Vec<(u32, Access)> {
-        if pass == Pass::Norm {
-            return vec![(0, Access::Read), (2, Access::Write)];
-        }
-        let mut bindings = vec![(0, Access::Read), (1, Access::Write), (2, Access::Read)];
+    pub fn workgroup_elements(&self, pass: Pass) -> u32 {
+        let Launch { workgroup_size, units } = self.launch(pass);
+        workgroup_size * units * self.subject.tiling.unit as u32
+    }
+
+    /// The bindings of a pass other than its windows. The norm has its partial sums in the place of
+    /// the records, and a swap its stash in that of the state.
+    pub fn own_bindings(&self, pass: Pass) -> Vec<(u32, Access)> {
+        let steps = matches!(pass, Pass::Step { .. });
+        let has_state = pass == Pass::Swap || (steps && !self.subject.class.layout.planes.is_empty());
+        let bindings = [
+            (true, 0, Access::Read),
+            (steps, LEDGER_BINDING, Access::Write),
+            (true, RECORDS_BINDING, if pass == Pass::Norm { Access::Write } else { Access::Read }),
+            (has_state, STATE_BINDING, Access::Write),
+            (pass != Pass::Norm && self.subject.averaged, AVERAGE_BINDING, Access::Write),
+        ];
         bindings
-            .extend((!self.subject.class.layout.planes.is_empty()).then_some((STATE_BINDING, Access::Write)));
-        bindings.extend(self.subject.averaged.then_some((AVERAGE_BINDING, Access::Write)));
-        bindings
+            .into_iter()
+            .filter_map(|(present, number, access)| present.then_some((number, access)))
+            .collect()
     }
 
     pub fn max_windows(&self, resources: &Resources, pass: Pass) -> u32 {
@@ -75,7 +87,7 @@ impl Kernels {
 
     pub fn layout(&self, resources: &Resources, pass: Pass, windows: Windows) -> BindGroupLayout {
         let mut layouts = self.layouts.lock().unwrap_or_else(PoisonError::into_inner);
-        let layout = layouts.entry((pass, windows.count())).or_insert_with(|| {
+        let layout = layouts.entry((discriminant(&pass), windows.count())).or_insert_with(|| {
             let windows = (0..windows.count()).map(|index| (FIRST_WINDOW + index, Access::Write));
             resources.layout(self.own_bindings(pass).into_iter().chain(windows))
         });

@@ -29,7 +29,7 @@ twins! {
         norm: f32,
         norm_exponent: i32,
         loss_scale: f32,
-        padding: u32,
+        unscale: f32,
     }
     struct Partial {
         small: f32,
@@ -54,6 +54,7 @@ twins! {
         growth: f32,
         backoff: f32,
         interval: u32,
+        min_scale: f32,
     }
     struct Counters {
         saved: [f32; 4],
@@ -63,7 +64,7 @@ twins! {
     }
     struct Ledger {
         non_finite: u64,
-        padding: u64,
+        skipped_in_a_row: u64,
         steps_taken: u64,
         steps_skipped: u64,
         last: Verdict,
@@ -75,6 +76,7 @@ twins! {
         noise_key: u32,
         reports: u32,
         leads: u32,
+        frozen: u32,
     }
     struct Group {
         lr: f32,
@@ -82,6 +84,16 @@ twins! {
         weight_decay: f32,
         average_rate: f32,
         seed_key: u32,
+        action: u32,
+    }
+    struct Share {
+        tensor: u32,
+        start: u32,
+        end: u32,
+    }
+    struct TensorSum {
+        sum: Partial,
+        unscale: f32,
     }
     struct Job {
         len: u32,
@@ -93,6 +105,14 @@ twins! {
         gradient_window: u32,
         gradient_at: u32,
     }
+}
+
+/// What a group's numbers ask of `shaders/prepare.wgsl`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Action {
+    Step = 0,
+    SwapIn = 1,
+    SwapOut = 2,
 }
 
 /// The size of a `Record` whose `Hyper` has this many words. The host never looks inside one.
@@ -131,7 +151,8 @@ impl Settings {
             given: given.unwrap_or_default().into(),
             measured: (config.measures() || given.is_some()).into(),
             multiplier: config.multiplier as f32,
-            max_norm: config.max_norm.unwrap_or(0.0) as f32,
+            max_norm: config.max_norm.unwrap_or(-1.0) as f32,
+            min_scale: config.min_loss_scale as f32,
             max_value: config.max_value.unwrap_or(HostVerdict::UNGUARDED.max_value) as f32,
             ..Self::default()
         };
@@ -156,14 +177,17 @@ impl From<Scaler> for Guard {
 }
 
 impl From<Ledger> for Report {
-    fn from(Ledger { non_finite, steps_taken, steps_skipped, last, .. }: Ledger) -> Self {
+    fn from(Ledger { non_finite, skipped_in_a_row, steps_taken, steps_skipped, last }: Ledger) -> Self {
         let gradient_norm = (last.norm >= 0.0).then(|| f64::from(last.norm) * 2f64.powi(last.norm_exponent));
-        Self { steps_taken, steps_skipped, non_finite, gradient_norm, loss_scale: last.loss_scale.into() }
+        let loss_scale = last.loss_scale.into();
+        Self { steps_taken, steps_skipped, skipped_in_a_row, non_finite, gradient_norm, loss_scale }
     }
 }
 
 impl From<Report> for Ledger {
-    fn from(Report { steps_taken, steps_skipped, non_finite, gradient_norm, loss_scale }: Report) -> Self {
+    fn from(report: Report) -> Self {
+        let Report { steps_taken, steps_skipped, skipped_in_a_row, non_finite, gradient_norm, loss_scale } =
+            report;
         let norm = gradient_norm.unwrap_or(-1.0);
         let norm_exponent = if norm > 0.0 { norm.log2() as i32 } else { 0 };
         let last = Verdict {
@@ -172,7 +196,7 @@ impl From<Report> for Ledger {
             loss_scale: loss_scale as f32,
             ..Verdict::default()
         };
-        Self { non_finite, padding: 0, steps_taken, steps_skipped, last }
+        Self { non_finite, skipped_in_a_row, steps_taken, steps_skipped, last }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The GPU place. Its main types are at the crate's root.
 
+mod accumulator;
 mod arena;
 mod batch;
 mod binding;
@@ -11,24 +12,32 @@ mod guard;
 mod kernels;
 mod layouts;
 mod loss;
+mod norm;
 mod optimizer;
+mod overlaps;
+mod part;
+mod passes;
 mod place;
 mod readback;
+mod scale;
 mod segments;
 #[macro_use]
 mod source;
 mod staging;
 mod standalone;
+mod tables;
 mod tensor;
 mod transfer;
 mod vector;
 
+pub use accumulator::{Accumulator, Sums};
 pub use binding::Binding;
 pub(crate) use device::Access;
 pub(crate) use dispatch::{Dispatch, begin_pass};
 pub(crate) use fill::fill;
-pub use guard::{Guard, Part};
+pub use guard::Guard;
 pub use optimizer::Optimizer;
+pub use part::Part;
 pub use readback::Readback;
 pub use source::{Shader, shaders};
 pub use standalone::{Gpu, VectorOptimizer};

@@ -1,13 +1,16 @@
+use std::sync::atomic::Ordering::Relaxed;
+
 use wgpu::{BufferSlice, BufferUsages, CommandEncoder, ComputePass};
 
 use super::device::Resources;
 use super::dispatch::{Cached, begin_pass};
 use super::engine::Engine;
+use super::layouts::Action;
 use super::loss::check_alive;
 use super::place::GpuPlace;
 use super::segments::Segments;
 use super::{Binding, Part, Readback, Tensor, layouts};
-use crate::plan::Plan;
+use crate::plan::{Checked, Plan};
 use crate::{Config, Error, ParamId, Params, Report, Result, Rule, State};
 
 /// An optimizer on the caller's device, over the caller's buffers.
@@ -15,7 +18,7 @@ use crate::{Config, Error, ParamId, Params, Report, Result, Rule, State};
 /// It needs no features and no more than `Limits::default()`. The [crate's guide](crate) has an
 /// example.
 pub struct Optimizer<R> {
-    config: Config<R>,
+    config: Checked<R>,
     engine: Engine,
     /// By class.
     numbers: Vec<Cached>,
@@ -30,7 +33,11 @@ impl<R: Rule> Optimizer<R> {
     ) -> Result<Self> {
         let config = config.into();
         let engine = Engine::new(Resources::new(device)?, Plan::new(&config, params)?, &config).await?;
-        Ok(Self { config, numbers: engine.classes.iter().map(|_| Cached::default()).collect(), engine })
+        Ok(Self {
+            config: Checked::new(config),
+            numbers: engine.classes.iter().map(|_| Cached::default()).collect(),
+            engine,
+        })
     }
 
     blocking! {
@@ -45,11 +52,12 @@ impl<R: Rule> Optimizer<R> {
     /// The settings, whose numbers may change between steps. Each recorded step keeps the numbers
     /// that it was recorded with.
     pub fn config_mut(&mut self) -> &mut Config<R> {
-        &mut self.config
+        self.config.edit()
     }
 
     /// Checks the tensors of a step, each an id, its weights and its gradient, and plans their
-    /// dispatches. A tensor that is left out keeps its state and step count.
+    /// dispatches. A tensor that is left out keeps its state and step count; so does one whose gradient
+    /// is `None`, but its moving average follows its weights.
     ///
     /// The buffers need `BufferUsages::STORAGE`. Weights and gradients may share buffers, and
     /// gradients may share bytes.
@@ -57,9 +65,7 @@ impl<R: Rule> Optimizer<R> {
         &self,
         tensors: impl IntoIterator<Item = (ParamId, impl Into<Tensor<'a>>, impl Into<Tensor<'a>>)>,
     ) -> Result<Binding> {
-        let tensors =
-            tensors.into_iter().map(|(id, weights, gradient)| (id, (weights.into(), gradient.into())));
-        Binding::new(&self.engine, Segments::new(&self.engine, &self.engine.plan.params.resolve(tensors)?)?)
+        Binding::new(&self.engine, Segments::new(&self.engine, "weights", tensors)?)
     }
 
     /// Records one step. It never submits, polls or blocks; an encoder that is dropped changes
@@ -73,24 +79,80 @@ impl<R: Rule> Optimizer<R> {
     /// replaces. A pass holds any number of steps, where Metal allows only some 2,000 passes.
     pub fn step_in_pass(&mut self, pass: &mut ComputePass<'_>, tensors: &Binding) -> Result<()> {
         let part = self.on(tensors)?;
-        part.record(pass, &part.engine.unguarded, tensors.steps(part.engine, false)?);
+        part.record_step(pass, &part.engine.unguarded, tensors.steps(part.engine, false)?, false);
         Ok(())
     }
 
     /// Checks the settings of a step that a [`Guard`](crate::Guard) is to record.
     pub fn on<'a>(&'a mut self, tensors: &'a Binding) -> Result<Part<'a>> {
+        let part = self.part(tensors, Action::Step)?;
+        let Engine { plan, tensors: seats, .. } = part.engine;
+        for tensor in tensors.tensors().take_while(|_| plan.averaged) {
+            plan.check_not_swapped(tensor, seats[tensor].swapped.load(Relaxed))?;
+        }
+        Ok(part)
+    }
+
+    fn part<'a>(&'a mut self, tensors: &'a Binding, action: Action) -> Result<Part<'a>> {
+        self.check_own(tensors)?;
+        let (engine, config) = (&self.engine, self.config.check(&self.engine.plan)?);
+        let groups = tensors.prepares.iter().flat_map(|prepare| prepare.groups.iter().copied());
+        let numbers = engine.plan.step_numbers(config, groups)?;
+        let bound = tensors.prepares.iter().map(|prepare| {
+            engine.bind_numbers(prepare, &numbers, config.seed, action, &mut self.numbers[prepare.class])
+        });
+        Ok(Part { engine, binding: tensors, numbers: bound.collect::<Result<_>>()? })
+    }
+
+    fn check_own(&self, tensors: &Binding) -> Result<()> {
         if tensors.owner != self.engine.serial {
             return Err(Error::Setting(
                 "this binding was made by another optimizer; call `bind` on this one".into(),
             ));
         }
-        check_alive(&self.engine.resources.device)?;
-        let numbers = self.engine.plan.numbers(&self.config)?;
-        let bind = |(class, _): &(usize, _)| {
-            self.engine.bind_numbers(*class, &numbers, self.config.seed, &mut self.numbers[*class])
-        };
-        let numbers = tensors.prepares.iter().map(bind).collect::<Result<_>>()?;
-        Ok(Part { engine: &self.engine, binding: tensors, numbers })
+        check_alive(&self.engine.resources.device)
+    }
+
+    /// Records that the moving average takes the place of these tensors' weights, to evaluate or
+    /// export it. A tensor whose average has not started keeps its weights. The others cannot step or
+    /// be saved until [`swap_out_average`](Self::swap_out_average).
+    ///
+    /// The first swap allocates 2 bytes for each 16-bit weight of the optimizer, to keep it in.
+    pub fn swap_in_average(&mut self, encoder: &mut CommandEncoder, tensors: &Binding) -> Result<()> {
+        self.swap(encoder, tensors, Action::SwapIn)
+    }
+
+    /// Records that [`swap_in_average`](Self::swap_in_average) is undone, to the bit.
+    pub fn swap_out_average(&mut self, encoder: &mut CommandEncoder, tensors: &Binding) -> Result<()> {
+        self.swap(encoder, tensors, Action::SwapOut)
+    }
+
+    fn swap(&mut self, encoder: &mut CommandEncoder, tensors: &Binding, action: Action) -> Result<()> {
+        self.engine.plan.require_average()?;
+        let part = self.part(tensors, action)?;
+        let swaps = tensors.swaps(part.engine)?;
+        part.record(&mut begin_pass(encoder), &part.engine.unguarded, swaps);
+        for seat in tensors.tensors().map(|tensor| &self.engine.tensors[tensor]) {
+            seat.swapped.store(action == Action::SwapIn && seat.started.load(Relaxed), Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Records a copy of the L2 norm of each tensor's gradient in the last step, unscaled and before
+    /// clipping, in the order of [`Params::ids`]. It is `None` for a tensor that had no gradient, and
+    /// infinite for one whose gradient was not finite.
+    ///
+    /// A guard must have measured that step, of `tensors`. The gradients are not read again.
+    pub fn gradient_norms(
+        &self,
+        encoder: &mut CommandEncoder,
+        tensors: &Binding,
+    ) -> Result<Readback<Vec<Option<f64>>>> {
+        self.check_own(tensors)?;
+        if self.engine.measured.load(Relaxed) != tensors.serial {
+            return Err(crate::guard::unmeasured());
+        }
+        tensors.norm(&self.engine)?.by_tensor(&self.engine, encoder)
     }
 
     /// Records a copy of the report as it stands at this point of `encoder`.
@@ -101,13 +163,14 @@ impl<R: Rule> Optimizer<R> {
         })
     }
 
-    /// A tensor's moving average, in f32, to bind or copy. It is 0 until the tensor's first step.
+    /// A tensor's moving average, in f32, to bind or copy, once a step of it has been recorded.
     ///
     /// There is one slice unless the tensor's state is too large for one binding. Each starts on
     /// 256 bytes.
     pub fn average(&self, id: ParamId) -> Result<Vec<BufferSlice<'_>>> {
-        self.engine.plan.require_average()?;
         let index = self.engine.plan.params.index(id)?;
+        let seat = &self.engine.tensors[index];
+        self.engine.plan.check_average(index, seat.started.load(Relaxed), seat.swapped.load(Relaxed))?;
         let (arena, placement) = self.engine.arena(index);
         Ok(arena.averages(placement, 0..self.engine.plan.params.list[index].len))
     }
@@ -115,7 +178,7 @@ impl<R: Rule> Optimizer<R> {
     /// Access to the state, to read, write or put in a [`Checkpoint`](crate::Checkpoint). It
     /// submits to `queue`, and so sees only the steps that were submitted before.
     pub fn state<'a>(&'a mut self, queue: &'a wgpu::Queue) -> State<'a> {
-        State::new(&mut self.config, &self.engine.plan, GpuPlace::new(&self.engine, queue, Vec::new()))
+        State::new(self.config.edit(), &self.engine.plan, GpuPlace::new(&self.engine, queue, Vec::new()))
     }
 
     /// Access to the state together with these tensors' weights, whose buffers need `COPY_SRC`
@@ -131,6 +194,6 @@ impl<R: Rule> Optimizer<R> {
             let param = &plan.params.list[*index];
             tensor.check(param, "weights", param.weights, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         }
-        Ok(State::new(&mut self.config, plan, GpuPlace::new(&self.engine, queue, weights)))
+        Ok(State::new(self.config.edit(), plan, GpuPlace::new(&self.engine, queue, weights)))
     }
 }

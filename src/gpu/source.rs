@@ -17,7 +17,9 @@ macro_rules! emit {
     ($text:expr, $($format:tt)+) => { writeln!($text, $($format)+).expect("writing to a string") };
 }
 
-/// Binding numbers beyond those in the shader files.
+/// Binding numbers; 0 is that of the jobs.
+pub(super) const LEDGER_BINDING: u32 = 1;
+pub(super) const RECORDS_BINDING: u32 = 2;
 pub(super) const STATE_BINDING: u32 = 3;
 pub(super) const AVERAGE_BINDING: u32 = 4;
 pub(super) const FIRST_WINDOW: u32 = 5;
@@ -28,10 +30,30 @@ pub(super) const MAX_WINDOWS: u32 = 64;
 /// The first of a unit's words after its weights and gradients.
 const STATE_WORD: usize = 16;
 
+/// What a kernel does with the elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Pass {
-    Step,
+    /// Clipping by value costs two instructions an element, and so has kernels of its own.
+    Step {
+        clamps: bool,
+    },
     Norm,
+    Follow,
+    Swap,
+    /// Unless it `adds`, it overwrites the sums.
+    Accumulate {
+        adds: bool,
+    },
+}
+
+impl Pass {
+    pub fn has_weights(self) -> bool {
+        self != Self::Norm
+    }
+
+    pub fn has_gradient(self) -> bool {
+        !matches!(self, Self::Follow | Self::Swap)
+    }
 }
 
 /// How a kernel reaches the caller's buffers.
@@ -56,8 +78,6 @@ impl Windows {
 pub(super) struct Variant {
     pub pass: Pass,
     pub wide: bool,
-    /// Whether a step clips by value, which costs two instructions an element.
-    pub clamps: bool,
     pub windows: Windows,
 }
 
@@ -78,7 +98,7 @@ pub(super) const HARDWARE_NORM: Launch = Launch { workgroup_size: 256, units: 16
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Shader {
-    /// `guard`, or the rule, the formats and the kernel, such as `AdamW/f32/f32/step/wide/2`.
+    /// `guard`, `tensor-norms`, or the rule, the formats and the kernel, such as `AdamW/f32/f32/step/wide/2`.
     /// The last part is the number of bindings for the caller's buffers.
     pub name: String,
     /// The WGSL.
@@ -88,7 +108,10 @@ pub struct Shader {
 /// Every kind of kernel that `config` can use for `params`, to read or to give to other tools.
 pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shader>> {
     let plan = Plan::new(config, params)?;
-    let mut all = vec![Shader { name: "guard".into(), source: guard(HARDWARE_NORM.workgroup_size) }];
+    let mut all = vec![
+        Shader { name: "guard".into(), source: guard(HARDWARE_NORM.workgroup_size) },
+        Shader { name: "tensor-norms".into(), source: tensor_norms(HARDWARE_NORM.workgroup_size) },
+    ];
     for (index, class) in plan.classes.iter().enumerate() {
         let subject = Subject {
             class: class.clone(),
@@ -96,21 +119,28 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             averaged: plan.averaged,
         };
         let prefix = format!("{}/{}/{}", class.structure.name, class.layout.weights, class.layout.gradient);
-        all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(class) });
-        let kinds = [
-            ("step", Pass::Step, false, Windows::Apart),
-            ("step", Pass::Step, false, Windows::Any(1)),
-            ("clamping", Pass::Step, true, Windows::Apart),
-            ("step", Pass::Step, false, Windows::Any(8)),
-            ("step", Pass::Step, false, Windows::Any(MAX_WINDOWS)),
-            ("norm", Pass::Norm, false, Windows::Any(1)),
-            ("norm", Pass::Norm, false, Windows::Any(MAX_WINDOWS)),
+        all.push(Shader { name: format!("{prefix}/prepare"), source: prepare(&subject) });
+        let step = Pass::Step { clamps: false };
+        let mut kinds = vec![
+            ("step", step, Windows::Apart),
+            ("step", step, Windows::Any(1)),
+            ("step", step, Windows::Any(8)),
+            ("step", step, Windows::Any(MAX_WINDOWS)),
+            ("clamping", Pass::Step { clamps: true }, Windows::Apart),
+            ("norm", Pass::Norm, Windows::Any(1)),
+            ("norm", Pass::Norm, Windows::Any(MAX_WINDOWS)),
         ];
-        for (kind, pass, clamps, windows) in kinds {
+        if plan.averaged {
+            kinds.extend([("follow", Pass::Follow, Windows::Any(1)), ("swap", Pass::Swap, Windows::Any(1))]);
+        }
+        if class.layout.weights == Dtype::F32 && class.layout.planes.is_empty() {
+            kinds.push(("accumulate", Pass::Accumulate { adds: true }, Windows::Apart));
+        }
+        for (kind, pass, windows) in kinds {
             let launch =
-                if pass == Pass::Step { config.launch.unwrap_or(HARDWARE_STEP) } else { HARDWARE_NORM };
+                if pass == Pass::Norm { HARDWARE_NORM } else { config.launch.unwrap_or(HARDWARE_STEP) };
             for (wide, width) in [(true, "wide"), (false, "narrow")] {
-                let source = kernel(&subject, Variant { pass, wide, clamps, windows }, launch, true);
+                let source = kernel(&subject, Variant { pass, wide, windows }, launch, true);
                 all.push(Shader { name: format!("{prefix}/{kind}/{width}/{}", windows.count()), source });
             }
         }
@@ -122,8 +152,13 @@ pub(super) fn guard(workgroup_size: u32) -> String {
     format!("const WORKGROUP = {workgroup_size}u;\n{}", files!("ledger", "reduce", "guard"))
 }
 
-pub(super) fn prepare(Class { structure, layout }: &Class) -> String {
+pub(super) fn tensor_norms(workgroup_size: u32) -> String {
+    format!("const WORKGROUP = {workgroup_size}u;\n{}", files!("ledger", "reduce", "tensor_norms"))
+}
+
+pub(super) fn prepare(Subject { class: Class { structure, layout }, averaged, .. }: &Subject) -> String {
     let mut text = rule(structure) + files!("prepare");
+    emit!(text, "const AVERAGED = {averaged};");
     emit!(text, "const SQUARES_GRADIENT = {};", structure.squares_gradient());
     emit!(text, "const F16_GRADIENT = {};", layout.gradient == Dtype::F16);
     text
@@ -132,9 +167,16 @@ pub(super) fn prepare(Class { structure, layout }: &Class) -> String {
 /// Without `written_out`, every unit takes the careful loop over its elements.
 pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, written_out: bool) -> String {
     let Subject { class, tiling, averaged } = subject;
+    let over_units = |own: &str| rule(&class.structure) + files!("units") + own;
     let mut text = match variant.pass {
-        Pass::Step => rule(&class.structure) + files!("formats/moments", "formats/codec", "element", "step"),
         Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
+        Pass::Step { clamps } => {
+            over_units(files!("formats/moments", "formats/codec", "average", "element", "step"))
+                + &format!("const CLAMPS = {clamps};\nconst WRITTEN_OUT = {written_out};\n")
+        }
+        Pass::Follow => over_units(files!("average", "follow")),
+        Pass::Swap => over_units(files!("swap")),
+        Pass::Accumulate { adds } => over_units(files!("accumulate")) + &format!("const ADDS = {adds};\n"),
     };
     text += files!("formats/words", "jobs");
     text += if variant.wide { files!("wide") } else { files!("narrow") };
@@ -142,10 +184,9 @@ pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, writte
     emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, STATE_WORD + tiling.words() + 8);
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant);
-    if variant.pass == Pass::Step {
-        emit!(text, "const CLAMPS = {};\nconst WRITTEN_OUT = {written_out};", variant.clamps);
+    if variant.pass != Pass::Norm {
         formats(&mut text, class, tiling);
-        state(&mut text, tiling, *averaged);
+        state(&mut text, tiling, matches!(variant.pass, Pass::Step { .. }), *averaged);
     }
     text
 }
@@ -270,10 +311,10 @@ fn formats(text: &mut String, class: &Class, tiling: &Tiling) {
     }
 }
 
-/// Declares the tiles and the moving average, and moves a unit of them to and from `words`.
-fn state(text: &mut String, tiling: &Tiling, averaged: bool) {
+/// Declares the tiles, if they are `wanted`, and the moving average, and moves a unit of them.
+fn state(text: &mut String, tiling: &Tiling, wanted: bool, averaged: bool) {
     let (mut members, mut places, units) = (String::new(), Vec::new(), tiling.units);
-    for (index, Row { bytes, .. }) in tiling.rows.iter().enumerate() {
+    for (index, Row { bytes, .. }) in tiling.rows.iter().enumerate().filter(|_| wanted) {
         emit!(members, "    row{index}: array<vec{}u, {units}>,", bytes / 4);
         places.push((format!("tiles[unit / {units}u].row{index}[unit % {units}u]"), bytes / 4));
     }
@@ -289,7 +330,8 @@ fn state(text: &mut String, tiling: &Tiling, averaged: bool) {
         let quads = tiling.unit / 4;
         places.extend((0..quads).map(|quad| (format!("averages[unit * {quads}u + {quad}u]"), 4)));
     }
-    let (mut loads, mut stores, mut word) = (String::new(), String::new(), STATE_WORD);
+    let (mut loads, mut stores) = (String::new(), String::new());
+    let mut word = STATE_WORD + if wanted { 0 } else { tiling.words() };
     for (place, words) in places {
         let accessor = if words == 4 { "quad" } else { "pair" };
         emit!(loads, "    set_{accessor}({word}u, {place});");

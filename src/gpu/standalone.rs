@@ -236,6 +236,16 @@ impl<R: Rule> VectorOptimizer<R> {
         self.optimizer.config_mut()
     }
 
+    /// Submits [`Optimizer::swap_in_average`].
+    pub fn swap_in_average(&mut self) -> Result<()> {
+        self.gpu.submit(|encoder| self.optimizer.swap_in_average(encoder, &self.binding))
+    }
+
+    /// Submits [`Optimizer::swap_out_average`].
+    pub fn swap_out_average(&mut self) -> Result<()> {
+        self.gpu.submit(|encoder| self.optimizer.swap_out_average(encoder, &self.binding))
+    }
+
     /// The vector's id, for the methods of [`State`].
     pub fn id(&self) -> ParamId {
         self.id

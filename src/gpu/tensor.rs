@@ -7,7 +7,7 @@ use crate::params::Param;
 use crate::{Dtype, Error, Result};
 
 /// Weights or gradients on the GPU: a `wgpu::BufferSlice`, a whole `&wgpu::Buffer` or a
-/// [`&Vector`](Vector).
+/// [`&Vector`](Vector). A gradient may be an `Option` of one, which is `None` for a frozen tensor.
 ///
 /// A slice starts on a 4-byte boundary and is exactly as long as the tensor; that of an odd number
 /// of 16-bit elements may include the 2 bytes after them, which its buffer must have in any case.
@@ -19,6 +19,7 @@ pub struct Tensor<'a>(Source<'a>);
 enum Source<'a> {
     Slice(BufferSlice<'a>),
     Vector(&'a Vector),
+    None,
 }
 
 impl<'a> From<BufferSlice<'a>> for Tensor<'a> {
@@ -39,11 +40,30 @@ impl<'a> From<&'a Vector> for Tensor<'a> {
     }
 }
 
+impl<'a, T: Into<Self>> From<Option<T>> for Tensor<'a> {
+    fn from(tensor: Option<T>) -> Self {
+        tensor.map_or(Self::NONE, Into::into)
+    }
+}
+
 impl<'a> Tensor<'a> {
+    /// No gradient: the tensor is frozen, and only its moving average moves.
+    pub const NONE: Self = Self(Source::None);
+
+    pub(super) fn is_none(&self) -> bool {
+        matches!(self.0, Source::None)
+    }
+
     /// Checks that this can be `param`'s `role`, in buffers with `usage`.
     pub(super) fn check(&self, param: &Param, role: &str, dtype: Dtype, usage: BufferUsages) -> Result<()> {
         let slice = match self.0 {
             Source::Slice(slice) => slice,
+            Source::None => {
+                return Err(Error::tensor(
+                    &param.name,
+                    format!("its {role} are `None`; only a gradient may be"),
+                ));
+            }
             Source::Vector(vector) => {
                 return param
                     .check_dtype(role, dtype, vector.dtype())
@@ -82,6 +102,7 @@ impl<'a> Tensor<'a> {
                 let (buffer, offset) = vector.locate(start);
                 buffer.slice(offset..buffer.size().min(offset + len))
             }
+            Source::None => unreachable!("`check` refuses it"),
         }
     }
 

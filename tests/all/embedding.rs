@@ -145,3 +145,28 @@ fn the_types_can_cross_threads() {
         fusestep::Error,
     )>();
 }
+
+#[test]
+fn the_order_of_tensors_in_shared_buffers_costs_no_dispatches() {
+    let mut params = Params::new();
+    let ids: Vec<_> = (0..8192).map(|index| params.add(index.to_string(), 16, Dtype::F32)).collect();
+    assert_eq!((params.id("8191"), params.id("8192")), (Some(ids[8191]), None));
+    let mut adam = Optimizer::new(gpu().device(), adam(), &params).unwrap();
+    let mut slots: Vec<u64> = (0..8192).collect();
+    let mut dispatches = |slots: &[u64]| {
+        let pools = [(); 4].map(|()| [(); 2].map(|()| buffer(gpu(), &[1.0; 2048 * 16])));
+        let slice =
+            |slot: u64, role: usize| pools[slot as usize / 2048][role].slice(slot % 2048 * 64..).slice(..64);
+        let tensors = adam
+            .bind(ids.iter().zip(slots).map(|(&id, &slot)| (id, slice(slot, 0), slice(slot, 1))))
+            .unwrap();
+        gpu().submit(|encoder| adam.step(encoder, &tensors)).unwrap();
+        pools.iter().for_each(|[weights, _]| {
+            assert_close(&contents(gpu(), weights.slice(..)), &[0.9; 2048 * 16], 1e-6)
+        });
+        tensors.dispatches()
+    };
+    let in_order = dispatches(&slots);
+    fastrand::Rng::with_seed(0).shuffle(&mut slots);
+    assert_eq!(dispatches(&slots), in_order);
+}

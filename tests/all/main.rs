@@ -1,5 +1,7 @@
 //! The tests, in one binary with a file for each behaviour.
 
+mod accumulation;
+mod average;
 mod checkpoints;
 mod clipping;
 mod command;
@@ -12,6 +14,7 @@ mod endurance;
 mod examples;
 mod failures;
 mod formulas;
+mod guards;
 mod half;
 mod lectures;
 mod minimize;

@@ -1,5 +1,6 @@
 //! Bad input gets an error that names its cause, before anything changes.
 
+use fusestep::conformance::{Packing, Rig};
 use fusestep::{
     Adam, AnyRule, Config, Dtype, Gpu, Guard, GuardConfig, Optimizer, Params, Sgd, bf16, cpu, wgpu,
 };
@@ -29,7 +30,7 @@ fn bad_hyperparameters() {
         assert_refused(Optimizer::new(gpu().device(), rule, &Params::vector(1)), words);
         assert_refused(cpu::Optimizer::new(rule, &Params::vector(1)), words);
     }
-    assert_refused(Guard::new(gpu().device(), GuardConfig::clip_norm(0.0)), &["`max_norm`"]);
+    assert_refused(Guard::new(gpu().device(), GuardConfig::clip_norm(-1.0)), &["`max_norm`"]);
     assert_refused(
         cpu::Guard::new(GuardConfig { multiplier: f64::NAN, ..Default::default() }),
         &["`multiplier`"],
@@ -59,6 +60,27 @@ fn a_refused_step_changes_nothing() {
         assert_close(&one.step(&[1.0]).x(), &[0.9], 1e-6);
         assert_eq!(one.report().steps_taken, 1);
     }
+}
+
+#[test]
+fn a_groups_members_cannot_change() {
+    let mut params = Params::new();
+    let [a, b, c] = ["a", "b", "c"].map(|name| params.add(name, 1, Dtype::F32));
+    let grouped = |members: [_; 2]| Config::new(adam()).group(adam(), members);
+    for place in places() {
+        let mut rig = block_on(Rig::new(place, grouped([a, b]), &params, None, Packing::Separate)).unwrap();
+        *rig.config_mut() = grouped([a, c]);
+        assert_refused(rig.step(), &["groups[0]", "fixed"]);
+        assert_refused(rig.step(), &["groups[0]", "fixed"]);
+        *rig.config_mut() = grouped([b, a]);
+        rig.step().unwrap();
+    }
+}
+
+#[test]
+fn bytes_that_end_within_an_element_decode_as_far_as_they_go() {
+    assert_eq!(Dtype::F32.decode(&[0, 0, 0x80, 0x3f, 7]), [1.0]);
+    assert_eq!(Dtype::Bf16.decode(&[0x80, 0x3f, 0, 0x40, 7]), [1.0, 2.0]);
 }
 
 #[test]
@@ -94,6 +116,7 @@ fn bad_bindings() {
     assert_refused(adam.bind([(a, w.slice(2..18), g.slice(..16))]), &["`a`", "multiple of 4"]);
     assert_refused(adam.bind([(a, w.slice(..16), uniform.slice(..))]), &["`a`", "STORAGE"]);
     assert_refused(adam.bind([(odd, short.slice(..), g.slice(..6))]), &["`odd`", "last word"]);
+    assert_refused(adam.bind([(a, fusestep::gpu::Tensor::NONE, g.slice(..16))]), &["`a`", "weights", "None"]);
     assert_refused(adam.bind([first, first]), &["`a`", "twice"]);
     assert_refused(
         adam.bind([first, (b, w.slice(..16), g.slice(16..32))]),

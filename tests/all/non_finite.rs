@@ -134,6 +134,6 @@ fn a_loss_scale_grows_after_its_interval_and_stays_within_bounds() {
 
         let mut one = One::with(place, adam(), 1, Dtype::F32, dynamic(8.0, 1));
         assert_eq!(one.steps(200, &[1.0]).report().loss_scale, 2f64.powi(64));
-        assert_eq!(one.steps(200, &[f32::NAN]).report().loss_scale, 2f64.powi(-24));
+        assert_eq!(one.steps(200, &[f32::NAN]).report().loss_scale, 1.0);
     }
 }

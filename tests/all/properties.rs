@@ -34,6 +34,7 @@ fn guard() -> impl Strategy<Value = Option<GuardConfig>> {
         multiplier,
         max_norm,
         max_value,
+        ..GuardConfig::default()
     }))
 }
 

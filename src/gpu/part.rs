@@ -1,0 +1,69 @@
+use std::sync::atomic::Ordering::Relaxed;
+
+use wgpu::{BindGroup, ComputePass};
+
+use super::Binding;
+use super::dispatch::Dispatch;
+use super::engine::Engine;
+use super::overlaps::{self, Numbering, Use};
+use crate::Result;
+
+/// An optimizer with the tensors of one step, from [`Optimizer::on`](crate::Optimizer::on).
+#[must_use = "nothing is recorded until a guard takes it"]
+pub struct Part<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) binding: &'a Binding,
+    /// One for each of the binding's `prepares`.
+    pub(super) numbers: Vec<BindGroup>,
+}
+
+impl Part<'_> {
+    /// Records the tensors' `prepare`, and then `dispatches` over their elements.
+    pub(super) fn record(&self, pass: &mut ComputePass<'_>, verdict: &BindGroup, dispatches: &[Dispatch]) {
+        for (prepare, numbers) in self.binding.prepares.iter().zip(&self.numbers) {
+            pass.set_bind_group(1, numbers, &[]);
+            pass.set_bind_group(2, verdict, &[]);
+            prepare.dispatch.record(pass);
+        }
+        dispatches.iter().for_each(|dispatch| dispatch.record(pass));
+    }
+
+    pub(super) fn record_step(
+        &self,
+        pass: &mut ComputePass<'_>,
+        verdict: &BindGroup,
+        steps: &[Dispatch],
+        has_norm: bool,
+    ) {
+        self.record(pass, verdict, steps);
+        let Engine { plan, tensors, measured, .. } = self.engine;
+        if !has_norm || measured.load(Relaxed) != self.binding.serial {
+            measured.store(0, Relaxed);
+        }
+        if plan.averaged {
+            self.binding.tensors().for_each(|tensor| tensors[tensor].started.store(true, Relaxed));
+        }
+    }
+
+    pub(super) fn note_measured(&self) {
+        self.engine.measured.store(self.binding.serial, Relaxed);
+    }
+}
+
+/// Refuses weights that one of `parts` steps and another steps too, or reads as gradients.
+pub(super) fn check_apart(parts: &[Part<'_>]) -> Result<()> {
+    let (mut buffers, mut uses) = (Numbering::default(), Vec::new());
+    for Part { engine, binding, .. } in parts {
+        let numbers: Vec<_> = binding.segments.buffers.iter().map(|buffer| buffers.of(buffer)).collect();
+        let stepped = binding.segments.list.iter().filter(|segment| !segment.frozen);
+        for mut used in stepped.flat_map(|segment| Use::of(segment, &engine.plan.params)) {
+            used.span.buffer = numbers[used.span.buffer];
+            uses.push(used);
+        }
+    }
+    overlaps::check(
+        uses,
+        "weights",
+        " in another optimizer under this guard; give each tensor to one optimizer",
+    )
+}
