@@ -13,6 +13,37 @@ use crate::Result;
 const STAGING_BYTES: u64 = 2 << 20;
 const IN_FLIGHT: usize = 2;
 
+/// What goes through one staging buffer in one submit: runs of bytes, which follow each other there.
+#[derive(Default)]
+struct Parcel<'s> {
+    runs: Vec<(&'s Buffer, Range<u64>)>,
+    size: u64,
+}
+
+impl<'s> Parcel<'s> {
+    /// Slices that touch become one run, since a device pays for each copy.
+    fn add(&mut self, slice: BufferSlice<'s>) {
+        let (start, end) = (slice.offset(), slice.offset() + slice.size());
+        match self.runs.last_mut() {
+            Some((buffer, run)) if run.end == start && *buffer == slice.buffer() => run.end = end,
+            _ => self.runs.push((slice.buffer(), start..end)),
+        }
+        self.size += slice.size();
+    }
+
+    fn record(&self, encoder: &mut CommandEncoder, staging: &Buffer, mode: MapMode) {
+        let mut at = 0;
+        for (buffer, run) in &self.runs {
+            let size = run.end - run.start;
+            match mode {
+                MapMode::Read => encoder.copy_buffer_to_buffer(buffer, run.start, staging, at, size),
+                MapMode::Write => encoder.copy_buffer_to_buffer(staging, at, buffer, run.start, size),
+            }
+            at += size;
+        }
+    }
+}
+
 pub(crate) struct Transfer<'a> {
     resources: &'a Resources,
     queue: &'a wgpu::Queue,
@@ -35,16 +66,13 @@ impl<'a> Transfer<'a> {
         mut skip: usize,
         mut out: &mut [u8],
     ) -> Result<()> {
-        let (mut pieces, mut flying) = (self.pieces(slices), VecDeque::new());
+        let (mut parcels, mut flying) = (self.parcels(slices), VecDeque::new());
         loop {
             while flying.len() < IN_FLIGHT
-                && let Some(piece) = pieces.next()
+                && let Some(parcel) = parcels.next()
             {
-                let staging = self.staging(MapMode::Read, piece.size())?;
-                let copy = |encoder: &mut CommandEncoder, staging: &Buffer| {
-                    encoder.copy_buffer_to_buffer(piece.buffer(), piece.offset(), staging, 0, piece.size())
-                };
-                flying.push_back((self.submit(staging, copy)?, piece.size()));
+                let staging = self.staging(MapMode::Read, parcel.size)?;
+                flying.push_back((self.submit(staging, &parcel, MapMode::Read)?, parcel.size));
             }
             let Some((mut mapping, size)) = flying.pop_front() else { return Ok(()) };
             mapping.wait().await?;
@@ -66,16 +94,13 @@ impl<'a> Transfer<'a> {
         slices: impl IntoIterator<Item = BufferSlice<'s>>,
         mut data: &[u8],
     ) -> Result<()> {
-        for piece in self.pieces(slices) {
+        for parcel in self.parcels(slices) {
             self.reclaim(IN_FLIGHT - 1).await?;
-            let staging = self.staging(MapMode::Write, piece.size())?;
-            let front = data.split_off(..piece.size() as usize).expect("as many bytes as the slices hold");
-            staging.buffer.get_mapped_range_mut(..piece.size()).map_err(lost)?.copy_from_slice(front);
+            let staging = self.staging(MapMode::Write, parcel.size)?;
+            let front = data.split_off(..parcel.size as usize).expect("as many bytes as the slices hold");
+            staging.buffer.get_mapped_range_mut(..parcel.size).map_err(lost)?.copy_from_slice(front);
             staging.buffer.unmap();
-            let copy = |encoder: &mut CommandEncoder, staging: &Buffer| {
-                encoder.copy_buffer_to_buffer(staging, 0, piece.buffer(), piece.offset(), piece.size())
-            };
-            let mapping = self.submit(staging, copy)?;
+            let mapping = self.submit(staging, &parcel, MapMode::Write)?;
             self.writing.push_back(mapping);
         }
         Ok(())
@@ -107,17 +132,24 @@ impl<'a> Transfer<'a> {
         self.write(tensor.runs(head_end..tail_start), part(&(head_end..tail_start))).await
     }
 
-    fn pieces<'s, I: IntoIterator<Item = BufferSlice<'s>>>(
+    fn parcels<'s, I: IntoIterator<Item = BufferSlice<'s>>>(
         &self,
         slices: I,
-    ) -> impl Iterator<Item = BufferSlice<'s>> + use<'s, I> {
+    ) -> impl Iterator<Item = Parcel<'s>> + use<'s, I> {
         let most = STAGING_BYTES.min(self.resources.window);
         let cut = move |slice: BufferSlice<'s>| {
             (0..slice.size())
                 .step_by(most as usize)
                 .map(move |at| slice.slice(at..slice.size().min(at + most)))
         };
-        slices.into_iter().flat_map(cut)
+        let mut pieces = slices.into_iter().flat_map(cut).peekable();
+        std::iter::from_fn(move || {
+            let mut parcel = Parcel::default();
+            while let Some(piece) = pieces.next_if(|piece| parcel.size + piece.size() <= most) {
+                parcel.add(piece);
+            }
+            (parcel.size > 0).then_some(parcel)
+        })
     }
 
     fn staging(&mut self, mode: MapMode, size: u64) -> Result<Staging> {
@@ -126,10 +158,10 @@ impl<'a> Transfer<'a> {
         reused.map_or_else(|| Staging::new(self.resources, mode, size), Ok)
     }
 
-    fn submit(&self, staging: Staging, copy: impl FnOnce(&mut CommandEncoder, &Buffer)) -> Result<Mapping> {
+    fn submit(&self, staging: Staging, parcel: &Parcel<'_>, mode: MapMode) -> Result<Mapping> {
         self.resources.caught(|| {
             let mut encoder = self.resources.device.create_command_encoder(&Default::default());
-            copy(&mut encoder, &staging.buffer);
+            parcel.record(&mut encoder, &staging.buffer, mode);
             let mut mapping = staging.map_on_submit(&self.resources.device, &mut encoder);
             mapping.submission = Some(self.queue.submit([encoder.finish()]));
             Ok(mapping)
