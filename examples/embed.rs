@@ -69,7 +69,7 @@ fn main() -> anyhow::Result<()> {
     if let Some(path) = args.checkpoint.as_ref().filter(|path| path.exists()) {
         Checkpoint::new(adam.state_with_weights(&queue, weights())?).guard(guard.state(&queue)).load(path)?;
     }
-    let first = adam.state(&queue).steps(ids[0])?;
+    let first = adam.state(&queue).next_step()?;
     if first > 0 {
         println!("Resumed at step {first}.");
     }

@@ -1,10 +1,12 @@
 //! Loads any bytes into the optimizer that `tests/fixtures/` was saved from, and steps if that works.
+//! Files of version 1 have no checksums, so their mutants reach furthest.
 #![no_main]
 
 mod budget;
 
 use std::io::Cursor;
 
+use fusestep::checkpoint::Matching;
 use fusestep::{AnyRule, Checkpoint, Config, Dtype, GuardConfig, NAdam, Params, Sgd, StateFormat, bf16, cpu};
 
 fn load(file: &[u8]) {
@@ -20,7 +22,11 @@ fn load(file: &[u8]) {
     let mut weights = [bf16::ZERO; 301];
     budget::within_budget(file.len(), || {
         let state = optimizer.state_with_weights([(w, weights.as_mut_slice().into())]).unwrap();
-        if Checkpoint::new(state).guard(guard.state()).read(Cursor::new(file)).is_ok() {
+        let mut checkpoint = Checkpoint::new(state).guard(guard.state());
+        let loaded = checkpoint.read(Cursor::new(file)).is_ok()
+            || checkpoint.read_matching(Cursor::new(file), &Matching::new()).is_ok();
+        drop(checkpoint);
+        if loaded {
             let tensors = [(w, weights.as_mut_slice().into(), [bf16::ONE; 301].as_slice().into())];
             guard.step([optimizer.on(tensors).unwrap()]).unwrap();
         }

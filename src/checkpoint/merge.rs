@@ -1,12 +1,12 @@
 #![cfg(not(target_family = "wasm"))]
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::file::{self, Container, size};
-use super::manifest::{Manifest, owner};
+use super::container::{Array, Reader, Writer, size};
+use super::disk;
+use super::manifest::{Manifest, Role, stray};
 use crate::state::chunks;
 use crate::{Error, Result};
 
@@ -16,38 +16,35 @@ use crate::{Error, Result};
 /// The shards must come from the same step and cover each tensor once. Like a save, it streams,
 /// and leaves an old file at `whole` intact if it fails.
 pub fn merge(shards: &[impl AsRef<Path>], whole: impl AsRef<Path>) -> Result<()> {
-    let opened = shards.iter().map(|path| Container::open(file::open(path.as_ref())?));
+    let opened = shards.iter().map(|path| Reader::open(disk::open(path.as_ref())?));
     let (mut files, manifests): (Vec<_>, Vec<_>) = opened.collect::<Result<Vec<_>>>()?.into_iter().unzip();
     let merged = merge_manifests(&manifests)?;
-
-    let arrays = |file: &Container<_>| file.metadata.offset_keys().into_iter().collect::<BTreeSet<_>>();
-    if let Some(odd) = files.iter().position(|file| arrays(file) != arrays(&files[0])) {
+    if let Some(odd) = files.iter().position(|file| !file.names().eq(files[0].names())) {
         return Err(Error::Checkpoint(format!(
             "shard {odd} has other arrays than shard 0; give every shard the same tensors' weights, empty ones too"
         )));
     }
 
-    // For each array, where each file's part of it goes.
+    // For each array, each file's part of it, in order.
     let (mut declared, mut parts) = (Vec::new(), Vec::new());
-    for name in files[0].metadata.offset_keys() {
+    for name in files[0].names() {
+        let (_, owner) = Role::parse(name)?;
         let find = |manifest: &Manifest| {
-            let tensor =
-                manifest.optimizers.iter().find_map(|optimizer| optimizer.tensors.get(owner(&name)?));
-            tensor
-                .map(|tensor| (tensor.len, tensor.held()))
-                .ok_or_else(|| Error::Checkpoint(format!("`{name}` belongs to no tensor")))
+            let tensor = manifest.optimizers.iter().find_map(|optimizer| optimizer.tensors.get(owner));
+            tensor.map(|tensor| (tensor.len, tensor.held())).ok_or_else(|| stray(name))
         };
-        let dtype = files[0].metadata.info(&name).map_or(safetensors::Dtype::U8, |info| info.dtype);
+        let ((dtype, _), first) = (files[0].array(name).ok_or_else(|| stray(name))?, parts.len());
         for (index, (file, manifest)) in files.iter().zip(&manifests).enumerate() {
             let (_, held) = find(manifest)?;
-            file.expect(&name, dtype, held.end - held.start)?;
-            parts.push((name.clone(), size(dtype), index, held));
+            file.expect(name, dtype, held.end - held.start)?;
+            parts.push((name.to_owned(), size(dtype), index, held));
         }
-        declared.push((name.clone(), dtype, find(&merged)?.0));
+        parts[first..].sort_by_key(|(.., held)| held.start);
+        declared.push(Array { name: name.to_owned(), dtype, len: find(&merged)?.0 });
     }
 
-    file::replace(whole.as_ref(), |sink| {
-        let (mut output, mut bytes) = (Container::create(sink, &merged, declared)?, Vec::new());
+    disk::replace(whole.as_ref(), |sink| {
+        let (mut output, mut bytes) = (Writer::create(sink, &merged, declared)?, Vec::new());
         for (name, size, index, held) in parts {
             for chunk in chunks(0..held.end - held.start, held.end - held.start) {
                 bytes.resize(((chunk.end - chunk.start) * size) as usize, 0);
@@ -72,8 +69,9 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
         }
     }
     for (index, optimizer) in merged.optimizers.iter_mut().enumerate() {
-        for report in shards.iter().map(|shard| shard.optimizers[index].report) {
-            optimizer.report.non_finite = optimizer.report.non_finite.saturating_add(report.non_finite);
+        if let Some(report) = &mut optimizer.report {
+            let counts = shards.iter().map(|shard| shard.optimizers[index].report().non_finite);
+            report.non_finite = counts.fold(0, u64::saturating_add);
         }
         for (name, tensor) in &optimizer.tensors {
             let mut ranges: Vec<_> =
@@ -96,7 +94,7 @@ fn merge_manifests(shards: &[Manifest]) -> Result<Manifest> {
 /// Removes a shard's own ranges and counts, leaving what all shards have in common.
 fn clear_own(shard: &mut Manifest) {
     for optimizer in &mut shard.optimizers {
-        optimizer.report.non_finite = 0;
+        optimizer.report.iter_mut().for_each(|report| report.non_finite = 0);
         optimizer.tensors.values_mut().for_each(|tensor| tensor.shard = None);
     }
 }

@@ -1,10 +1,16 @@
 //! The compact moments of format version 1, which lie in the same planes as today's but in other codes.
 
+use super::manifest::SavedTensor;
 use crate::formats::{Decoded, Layout, Plane, Remainder};
 
-/// Whether a tensor's `ratio_scale` is one that was ever written. 0 goes with moments that never were.
-pub(super) fn is_scale(scale: f32, started: bool) -> bool {
-    (0.25..=1e18).contains(&scale) || (scale == 0.0 && !started)
+/// The type of a `ratio/` array, which was in two's complement.
+pub(super) const RATIO: safetensors::Dtype = safetensors::Dtype::I8;
+
+/// A tensor's `ratio_scale`, if it is one that was ever written. 0 goes with moments that never were.
+pub(super) fn ratio_scale(tensor: &SavedTensor) -> Result<f32, String> {
+    let scale = tensor.ratio_scale.unwrap_or(0.0);
+    let valid = (0.25..=1e18).contains(&scale) || (scale == 0.0 && !tensor.started);
+    valid.then_some(scale).ok_or_else(|| format!("its `ratio_scale` cannot be {scale:?}"))
 }
 
 /// Replaces the moments in `decoded` with those that `planes` stood for.

@@ -6,7 +6,7 @@ use super::memory::Memory;
 use super::tensors::Weights;
 use crate::Report;
 use crate::plan::Plan;
-use crate::state::{Field, Place, Task, done};
+use crate::state::{Field, Piece, Place, Task, done};
 use crate::step::Counters;
 
 pub(super) struct CpuPlace<'a> {
@@ -44,29 +44,19 @@ impl Place for CpuPlace<'_> {
         self.position(tensor).is_some()
     }
 
-    fn read<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s mut [Vec<u8>],
-    ) -> Task<'s, ()> {
-        self.arrays(tensor, field, range)
-            .zip(arrays)
-            .for_each(|(stored, array)| array.copy_from_slice(stored));
+    fn read<'s>(&'s mut self, pieces: &'s mut [Piece]) -> Task<'s, ()> {
+        for Piece { tensor, field, range, arrays } in pieces {
+            let stored = self.arrays(*tensor, *field, range.clone());
+            stored.zip(arrays).for_each(|(stored, array)| array.copy_from_slice(stored));
+        }
         done(())
     }
 
-    fn write<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s [Vec<u8>],
-    ) -> Task<'s, ()> {
-        self.arrays(tensor, field, range)
-            .zip(arrays)
-            .for_each(|(stored, array)| stored.copy_from_slice(array));
+    fn write<'s>(&'s mut self, pieces: &'s [Piece]) -> Task<'s, ()> {
+        for Piece { tensor, field, range, arrays } in pieces {
+            let stored = self.arrays(*tensor, *field, range.clone());
+            stored.zip(arrays).for_each(|(stored, array)| stored.copy_from_slice(array));
+        }
         done(())
     }
 

@@ -67,11 +67,11 @@ impl Tiling {
         (self.unit * self.units) as u64
     }
 
-    /// Calls `copy` with each run of bytes in so many tiles: its place in them, its plane, and its
-    /// place in that plane.
-    pub fn for_each_run(&self, tiles: usize, mut copy: impl FnMut(Range<usize>, usize, Range<usize>)) {
+    /// Calls `copy` with each run of bytes in the tiles of so many elements: its place in them, its
+    /// plane, and its place in that plane.
+    pub fn for_each_run(&self, elements: u64, mut copy: impl FnMut(Range<usize>, usize, Range<usize>)) {
         let mut tiled = 0;
-        for tile in 0..tiles {
+        for tile in 0..elements.div_ceil(self.tile()) as usize {
             for row in &self.rows {
                 let (runs, len) = if row.bytes == row.stride {
                     (1, row.bytes * self.units)
@@ -192,10 +192,9 @@ impl Arena {
         })
     }
 
-    /// The tiles that hold a tensor's elements `range`, which starts on a tile.
+    /// The state of a tensor's elements `range`, which are whole tiles.
     pub fn tiles(&self, placement: Placement, range: Range<u64>) -> Vec<BufferSlice<'_>> {
-        let whole = range.start..range.end.next_multiple_of(self.tiling.tile());
-        self.slices(placement, whole, self.bytes, |chunk| &chunk.tiles)
+        self.slices(placement, range, self.bytes, |chunk| &chunk.tiles)
     }
 
     pub fn averages(&self, placement: Placement, range: Range<u64>) -> Vec<BufferSlice<'_>> {

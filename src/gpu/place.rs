@@ -1,51 +1,86 @@
 //! A GPU optimizer's memory, as [`State`](crate::State) and checkpoints see it.
 
+use std::iter::zip;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use wgpu::BufferSlice;
 
 use super::engine::Engine;
 use super::layouts;
 use super::tensor::Tensor;
 use super::transfer::Transfer;
-use crate::Report;
-use crate::state::{Field, Place, Task};
+use crate::state::{Field, Piece, Place, Task};
 use crate::step::Counters;
+use crate::{Report, Result};
 
 pub(super) struct GpuPlace<'a> {
     engine: &'a Engine,
     transfer: Transfer<'a>,
     /// Sorted by tensor.
     weights: Vec<(usize, Tensor<'a>)>,
-    tiles: Vec<u8>,
+    /// The pieces of one transfer, joined, as they lie on the GPU.
+    stored: Vec<u8>,
 }
 
 impl<'a> GpuPlace<'a> {
     pub fn new(engine: &'a Engine, queue: &'a wgpu::Queue, weights: Vec<(usize, Tensor<'a>)>) -> Self {
-        Self { engine, transfer: Transfer::new(&engine.resources, queue), weights, tiles: Vec::new() }
+        Self { engine, transfer: Transfer::new(&engine.resources, queue), weights, stored: Vec::new() }
     }
 
     fn position(&self, tensor: usize) -> Option<usize> {
         self.weights.binary_search_by_key(&tensor, |(index, _)| *index).ok()
     }
 
-    /// A tensor's weights, and the byte at which its element `start` lies.
-    fn weights(&self, tensor: usize, start: u64) -> (Tensor<'a>, u64) {
-        let (_, weights) =
-            self.weights[self.position(tensor).expect("`State` asks only for weights that it has")];
-        (weights, start * self.engine.plan.params.list[tensor].weights.size() as u64)
+    /// The words that hold a piece. State comes in whole tiles, so that neighbouring tensors touch.
+    fn slices(&self, Piece { tensor, field, range, .. }: &Piece) -> Vec<BufferSlice<'a>> {
+        let (arena, placement) = self.engine.arena(*tensor);
+        let whole_tiles = range.start..range.end.next_multiple_of(arena.tiling.tile());
+        match field {
+            Field::Planes => arena.tiles(placement, whole_tiles),
+            Field::Average => arena.averages(placement, whole_tiles),
+            Field::Weights => {
+                let position = self.position(*tensor).expect("`State` asks only for weights that it has");
+                let size = self.engine.plan.params.list[*tensor].weights.size() as u64;
+                self.weights[position].1.runs(range.start * size..range.end * size).collect()
+            }
+        }
     }
 
-    /// Sizes `self.tiles` for the elements `range`, and returns how many tiles that is.
-    fn size_tiles(&mut self, tensor: usize, range: &Range<u64>) -> usize {
-        let (tile, bytes) = (
-            self.engine.arena(tensor).0.tiling.tile() as usize,
-            self.engine.plan.class(tensor).layout.bytes(),
-        );
-        let count = ((range.end - range.start) as usize).div_ceil(tile);
-        self.tiles.resize(count * tile * bytes, 0);
-        count
+    /// Sizes `self.stored` for `pieces`. Returns the slices that it stands for, in the order in which most
+    /// of them touch, and each piece's bytes in it.
+    fn lay_out(&mut self, pieces: &[Piece]) -> (Vec<BufferSlice<'a>>, Vec<Range<usize>>) {
+        let mut order: Vec<_> = pieces.iter().enumerate().collect();
+        order.sort_by_key(|(_, Piece { tensor, field, .. })| {
+            (*field, (*field != Field::Weights).then_some(self.engine.plan.class_of[*tensor]))
+        });
+        let (mut slices, mut places, mut end) = (Vec::new(), vec![0..0; pieces.len()], 0);
+        for (index, piece) in order {
+            let (own, start) = (self.slices(piece), end);
+            end += own.iter().map(|slice| slice.size() as usize).sum::<usize>();
+            places[index] = start..end;
+            slices.extend(own);
+        }
+        self.stored.resize(end, 0);
+        (slices, places)
     }
 
-    fn counters(&self, tensors: Range<usize>) -> wgpu::BufferSlice<'a> {
+    /// Copies move whole words, so the 2 bytes after an odd number of 16-bit weights are read, to be
+    /// written back. This puts each such last word in its place in `self.stored`.
+    async fn fetch_last_words(&mut self, pieces: &[Piece], places: &[Range<usize>]) -> Result<()> {
+        let odd = zip(pieces, places)
+            .filter(|(piece, place)| piece.field == Field::Weights && piece.arrays[0].len() < place.len());
+        let last_word = |(piece, place): (&Piece, &Range<usize>)| {
+            self.slices(piece).pop().map(|slice| (slice.slice(slice.size() - 4..), place.end))
+        };
+        let (slices, ends): (Vec<_>, Vec<_>) = odd.filter_map(last_word).unzip();
+        let mut words = vec![[0; 4]; ends.len()];
+        self.transfer.read(slices, 0, words.as_flattened_mut()).await?;
+        zip(ends, words).for_each(|(end, word)| self.stored[end - 4..end].copy_from_slice(&word));
+        Ok(())
+    }
+
+    fn counters(&self, tensors: Range<usize>) -> BufferSlice<'a> {
         self.engine.ledger.slice(Engine::counters_offset(tensors.start)..Engine::counters_offset(tensors.end))
     }
 }
@@ -60,62 +95,47 @@ impl Place for GpuPlace<'_> {
         self.position(tensor).is_some()
     }
 
-    fn read<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s mut [Vec<u8>],
-    ) -> Task<'s, ()> {
+    fn read<'s>(&'s mut self, pieces: &'s mut [Piece]) -> Task<'s, ()> {
         Box::pin(async move {
-            let (arena, placement) = self.engine.arena(tensor);
-            match field {
-                Field::Average => {
-                    self.transfer.read(arena.averages(placement, range), 0, &mut arrays[0]).await
+            let (slices, places) = self.lay_out(pieces);
+            self.transfer.read(slices, 0, &mut self.stored).await?;
+            for (Piece { tensor, field, range, arrays }, place) in zip(pieces, places) {
+                let stored = &self.stored[place];
+                if *field != Field::Planes {
+                    let len = arrays[0].len();
+                    arrays[0].copy_from_slice(&stored[..len]);
+                    continue;
                 }
-                Field::Weights => {
-                    let (weights, start) = self.weights(tensor, range.start);
-                    self.transfer.read_tensor(weights, start, &mut arrays[0]).await
-                }
-                Field::Planes => {
-                    let count = self.size_tiles(tensor, &range);
-                    self.transfer.read(arena.tiles(placement, range), 0, &mut self.tiles).await?;
-                    arena.tiling.for_each_run(count, |tiled, plane, planar| {
-                        let planar = within(planar, arrays[plane].len());
-                        arrays[plane][planar.clone()].copy_from_slice(&self.tiles[tiled][..planar.len()]);
-                    });
-                    Ok(())
-                }
+                let tiling = &self.engine.arena(*tensor).0.tiling;
+                tiling.for_each_run(range.end - range.start, |tiled, plane, planar| {
+                    let planar = within(planar, arrays[plane].len());
+                    arrays[plane][planar.clone()].copy_from_slice(&stored[tiled][..planar.len()]);
+                });
             }
+            Ok(())
         })
     }
 
-    fn write<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s [Vec<u8>],
-    ) -> Task<'s, ()> {
+    fn write<'s>(&'s mut self, pieces: &'s [Piece]) -> Task<'s, ()> {
         Box::pin(async move {
-            let (arena, placement) = self.engine.arena(tensor);
-            match field {
-                Field::Average => self.transfer.write(arena.averages(placement, range), &arrays[0]).await,
-                Field::Weights => {
-                    let (weights, start) = self.weights(tensor, range.start);
-                    self.transfer.write_tensor(weights, start, &arrays[0]).await
+            // Padding is written too, as zeros.
+            self.stored.clear();
+            let (slices, places) = self.lay_out(pieces);
+            self.fetch_last_words(pieces, &places).await?;
+            for (Piece { tensor, field, range, arrays }, place) in zip(pieces, places) {
+                let stored = &mut self.stored[place];
+                if *field != Field::Planes {
+                    stored[..arrays[0].len()].copy_from_slice(&arrays[0]);
+                    continue;
                 }
-                Field::Planes => {
-                    let count = self.size_tiles(tensor, &range);
-                    arena.tiling.for_each_run(count, |tiled, plane, planar| {
-                        let bytes = &arrays[plane][within(planar, arrays[plane].len())];
-                        let (used, padding) = self.tiles[tiled].split_at_mut(bytes.len());
-                        used.copy_from_slice(bytes);
-                        padding.fill(0);
-                    });
-                    self.transfer.write(arena.tiles(placement, range), &self.tiles).await
-                }
+                let tiling = &self.engine.arena(*tensor).0.tiling;
+                tiling.for_each_run(range.end - range.start, |tiled, plane, planar| {
+                    let bytes = &arrays[plane][within(planar, arrays[plane].len())];
+                    stored[tiled][..bytes.len()].copy_from_slice(bytes);
+                });
             }
+            self.transfer.write(slices, &self.stored).await?;
+            self.transfer.finish().await
         })
     }
 
@@ -129,10 +149,15 @@ impl Place for GpuPlace<'_> {
 
     fn write_counters(&mut self, first: usize, counters: Vec<Counters>) -> Task<'_, ()> {
         Box::pin(async move {
+            for (seat, counters) in zip(&self.engine.tensors[first..], &counters) {
+                seat.started.store(counters.started, Relaxed);
+                seat.swapped.store(counters.swapped, Relaxed);
+            }
             let counters: Vec<_> = counters.into_iter().map(layouts::Counters::from).collect();
             self.transfer
                 .write([self.counters(first..first + counters.len())], bytemuck::cast_slice(&counters))
-                .await
+                .await?;
+            self.transfer.finish().await
         })
     }
 
@@ -149,7 +174,6 @@ impl Place for GpuPlace<'_> {
         Box::pin(async move {
             let header = self.engine.ledger.slice(..Engine::counters_offset(0));
             self.transfer.write([header], bytemuck::bytes_of(&layouts::Ledger::from(report))).await?;
-            // An optimizer's load ends here.
             self.transfer.finish().await
         })
     }

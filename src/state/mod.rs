@@ -1,21 +1,24 @@
 //! Reading and writing an optimizer's state, the same way in every place and format.
 
+mod counts;
 mod place;
 mod settings;
+mod validity;
 
 use std::ops::{Bound, Range, RangeBounds};
 
-pub(crate) use place::{Field, GRAIN, Place, Task, chunks, done};
-pub(crate) use settings::{SavedSettings, Settings};
+pub(crate) use place::{Field, GRAIN, Piece, Place, Task, batches, chunks, done};
+pub(crate) use settings::{SavedGroup, SavedSettings, Settings, TakenSettings};
+pub(crate) use validity::{check_counters, check_planes, check_report, check_values, check_weights};
 
+use crate::formats::Decoded;
 use crate::formats::noise::Noise;
-use crate::formats::{Decoded, STATE_LIMIT};
 use crate::plan::Plan;
-use crate::rules::Kind;
 use crate::step::Counters;
 use crate::{Dtype, Error, ParamId, Result};
 
 /// Access to an optimizer's state, as f32 whatever its format, and in bounded extra memory.
+/// Whatever a [`Checkpoint`](crate::Checkpoint) holds of it can be read and set.
 ///
 /// ```
 /// # use fusestep::{Adam, Params, cpu};
@@ -44,30 +47,6 @@ fn overlap(chunk: &Range<u64>, wanted: &Range<u64>) -> (Range<usize>, Range<usiz
 impl<'a> State<'a> {
     pub(crate) fn new(settings: &'a mut dyn Settings, plan: &'a Plan, place: impl Place + 'a) -> Self {
         Self { settings, plan, place: Box::new(place) }
-    }
-
-    /// The steps that a tensor has taken.
-    pub async fn steps_async(&mut self, id: ParamId) -> Result<u64> {
-        Ok(self.counters(self.plan.params.index(id)?).await?.steps)
-    }
-
-    /// Sets a tensor's step count, which is below 2⁶³. A rule that carries scalars from step to step,
-    /// as NAdam and ASGD do, must have taken a step or loaded a checkpoint first.
-    pub async fn set_steps_async(&mut self, id: ParamId, steps: u64) -> Result<()> {
-        let tensor = self.plan.params.index(id)?;
-        if i64::try_from(steps).is_err() {
-            return Err(self.error(tensor, format!("a step count must be below 2⁶³, but is {steps}")));
-        }
-        let counters = self.counters(tensor).await?;
-        if let Some(scalar) =
-            self.plan.class(tensor).structure.scalars.first().filter(|_| counters.steps == 0 && steps > 0)
-        {
-            return Err(self.error(
-                tensor,
-                format!("its `{scalar}` has no value before the first step; load a checkpoint instead"),
-            ));
-        }
-        self.place.write_counters(tensor, vec![Counters { steps, ..counters }]).await
     }
 
     /// The elements `range` of the state value called `name`, such as `exp_avg`.
@@ -101,18 +80,14 @@ impl<'a> State<'a> {
         let slots =
             values.iter().map(|(name, _)| self.plan.slot(tensor, name)).collect::<Result<Vec<_>>>()?;
         for ((name, values), &slot) in values.iter().zip(&slots) {
-            let squares = class.structure.slots[slot].1 == Some(Kind::Squares);
             if values.len() != len {
                 return Err(self.error(
                     tensor,
                     format!("`{name}` has {} values, but the first has {len}", values.len()),
                 ));
             }
-            if let Some(bad) =
-                values.iter().find(|value| !(value.abs() < STATE_LIMIT && (!squares || **value >= 0.0)))
-            {
-                return Err(self.error(tensor, format!("`{name}` cannot be {bad:?}")));
-            }
+            check_values(&class.structure, slot, values.iter().copied())
+                .map_err(|problem| self.error(tensor, problem))?;
         }
         if class.layout.moments().is_some_and(|mean| slots.contains(&mean) != slots.contains(&(mean + 1))) {
             return Err(self.error(tensor, "its two moments are stored as one; set both in one call".into()));
@@ -131,7 +106,7 @@ impl<'a> State<'a> {
                 let bytes = inside.start * kind.size()..inside.end * kind.size();
                 plane[bytes.clone()].copy_from_slice(&encoded[bytes]);
             }
-            self.place.write(tensor, Field::Planes, chunk, &planes).await?;
+            self.place.write(&[Piece { tensor, field: Field::Planes, range: chunk, arrays: planes }]).await?;
         }
         Ok(())
     }
@@ -139,7 +114,7 @@ impl<'a> State<'a> {
     /// The elements `range` of a tensor's weights, with the extra bits that the optimizer keeps
     /// for 16-bit ones. The state must have been opened with these weights.
     pub async fn weights_async(&mut self, id: ParamId, range: impl RangeBounds<u64>) -> Result<Vec<f32>> {
-        let (tensor, wanted) = self.resolve_weights(id, range)?;
+        let (tensor, wanted) = self.resolve_weights(id, range).await?;
         let mut values = self.result(&wanted)?;
         for chunk in self.chunks(tensor, &wanted) {
             let (_, Decoded { remainders, .. }) = self.decoded(tensor, &chunk).await?;
@@ -152,11 +127,10 @@ impl<'a> State<'a> {
 
     /// Overwrites a tensor's weights and their extra bits, from element `start` on.
     pub async fn set_weights_async(&mut self, id: ParamId, start: u64, values: &[f32]) -> Result<()> {
-        let (tensor, wanted) = self.resolve_weights(id, start..start.saturating_add(values.len() as u64))?;
+        let (tensor, wanted) =
+            self.resolve_weights(id, start..start.saturating_add(values.len() as u64)).await?;
         let layout = &self.plan.class(tensor).layout;
-        if let Some(bad) = values.iter().find(|value| !(..=layout.weight_limit()).contains(&value.abs())) {
-            return Err(self.error(tensor, format!("{} weights cannot be {bad:?}", layout.weights)));
-        }
+        check_weights(layout, values).map_err(|problem| self.error(tensor, problem))?;
         for chunk in self.chunks(tensor, &wanted) {
             let (mut planes, Decoded { mut remainders, .. }) = self.decoded(tensor, &chunk).await?;
             let mut weights = self.read(tensor, Field::Weights, &chunk).await?;
@@ -169,16 +143,17 @@ impl<'a> State<'a> {
                 &mut remainders[inside],
             );
             layout.encode_remainders(&remainders, &mut planes);
-            self.place.write(tensor, Field::Planes, chunk.clone(), &planes).await?;
-            self.place.write(tensor, Field::Weights, chunk, &weights).await?;
+            let piece = |field, arrays| Piece { tensor, field, range: chunk.clone(), arrays };
+            self.place.write(&[piece(Field::Planes, planes), piece(Field::Weights, weights)]).await?;
         }
         Ok(())
     }
 
-    /// The elements `range` of a tensor's moving average, which is 0 until its first step.
+    /// The elements `range` of a tensor's moving average. One that has not started is refused.
     pub async fn average_async(&mut self, id: ParamId, range: impl RangeBounds<u64>) -> Result<Vec<f32>> {
-        self.plan.require_average()?;
         let (tensor, wanted) = self.resolve(id, range)?;
+        let Counters { started, swapped, .. } = self.counters(tensor).await?;
+        self.plan.check_average(tensor, started, swapped)?;
         let mut values = self.result(&wanted)?;
         for chunk in self.chunks(tensor, &wanted) {
             values.extend_from_slice(
@@ -189,14 +164,35 @@ impl<'a> State<'a> {
         Ok(values)
     }
 
+    /// Overwrites a tensor's moving average from element `start` on. One that has not started must
+    /// be set whole, which starts it.
+    pub async fn set_average_async(&mut self, id: ParamId, start: u64, values: &[f32]) -> Result<()> {
+        self.plan.require_average()?;
+        let (tensor, wanted) = self.resolve(id, start..start.saturating_add(values.len() as u64))?;
+        if let Some(bad) = values.iter().find(|value| !value.is_finite()) {
+            return Err(self.error(tensor, format!("its moving average cannot be {bad:?}")));
+        }
+        let (counters, len) = (self.unswapped(tensor).await?, self.plan.params.list[tensor].len);
+        if !counters.started && wanted != (0..len) {
+            let problem = format!("its moving average has not started; set all {len} elements in one call");
+            return Err(self.error(tensor, problem));
+        }
+        for chunk in self.chunks(tensor, &wanted) {
+            let (mut arrays, (inside, given)) =
+                (self.read(tensor, Field::Average, &chunk).await?, overlap(&chunk, &wanted));
+            arrays[0][4 * inside.start..4 * inside.end].copy_from_slice(bytemuck::cast_slice(&values[given]));
+            self.place.write(&[Piece { tensor, field: Field::Average, range: chunk, arrays }]).await?;
+        }
+        self.place.write_counters(tensor, vec![Counters { started: true, ..counters }]).await
+    }
+
     blocking! {
-        fn steps = steps_async(&mut self; id: ParamId) -> u64;
-        fn set_steps = set_steps_async(&mut self; id: ParamId, steps: u64) -> ();
         fn values = values_async(&mut self; id: ParamId, name: &str, range: impl RangeBounds<u64>) -> Vec<f32>;
         fn set_values = set_values_async(&mut self; id: ParamId, start: u64, values: &[(&str, &[f32])]) -> ();
         fn weights = weights_async(&mut self; id: ParamId, range: impl RangeBounds<u64>) -> Vec<f32>;
         fn set_weights = set_weights_async(&mut self; id: ParamId, start: u64, values: &[f32]) -> ();
         fn average = average_async(&mut self; id: ParamId, range: impl RangeBounds<u64>) -> Vec<f32>;
+        fn set_average = set_average_async(&mut self; id: ParamId, start: u64, values: &[f32]) -> ();
     }
 
     /// Noise for rounding outside a step. It is keyed apart from the steps' own.
@@ -205,7 +201,7 @@ impl<'a> State<'a> {
         Noise::new(u64::MAX, param.key, steps, param.offset + start)
     }
 
-    fn error(&self, tensor: usize, problem: String) -> Error {
+    pub(crate) fn error(&self, tensor: usize, problem: String) -> Error {
         Error::tensor(&self.plan.params.list[tensor].name, problem)
     }
 
@@ -226,13 +222,18 @@ impl<'a> State<'a> {
         Ok((tensor, start..end))
     }
 
-    fn resolve_weights(&self, id: ParamId, range: impl RangeBounds<u64>) -> Result<(usize, Range<u64>)> {
+    async fn resolve_weights(
+        &mut self,
+        id: ParamId,
+        range: impl RangeBounds<u64>,
+    ) -> Result<(usize, Range<u64>)> {
         let (tensor, range) = self.resolve(id, range)?;
         if !self.place.has_weights(tensor) {
             return Err(
                 self.error(tensor, "its weights were not given; pass them to `state_with_weights`".into())
             );
         }
+        self.unswapped(tensor).await?;
         Ok((tensor, range))
     }
 
@@ -252,11 +253,16 @@ impl<'a> State<'a> {
         Ok(self.place.read_counters(tensor..tensor + 1).await?[0])
     }
 
+    /// The counters of a tensor whose weights and average are each in their own place.
+    async fn unswapped(&mut self, tensor: usize) -> Result<Counters> {
+        let counters = self.counters(tensor).await?;
+        self.plan.check_not_swapped(tensor, counters.swapped).map(|()| counters)
+    }
+
     async fn read(&mut self, tensor: usize, field: Field, chunk: &Range<u64>) -> Result<Vec<Vec<u8>>> {
-        let mut arrays = Vec::new();
-        field.size(&self.plan.class(tensor).layout, chunk.end - chunk.start, &mut arrays);
-        self.place.read(tensor, field, chunk.clone(), &mut arrays).await?;
-        Ok(arrays)
+        let mut piece = Piece::zeroed(self.plan, tensor, field, chunk.clone());
+        self.place.read(std::slice::from_mut(&mut piece)).await?;
+        Ok(piece.arrays)
     }
 
     async fn decoded(&mut self, tensor: usize, chunk: &Range<u64>) -> Result<(Vec<Vec<u8>>, Decoded)> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::pin::Pin;
 
 use crate::formats::Layout;
+use crate::plan::Plan;
 use crate::step::Counters;
 use crate::{Report, Result};
 
@@ -14,6 +15,9 @@ pub(crate) const GRAIN: u64 = 2048;
 /// The elements moved at a time, which bounds the memory of every transfer.
 const CHUNK: u64 = 1 << 18;
 
+/// What a tensor adds to a batch beyond its elements: the most that a GPU pads one among many.
+const PADDING: u64 = 256;
+
 pub(crate) type Task<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + 'a>>;
 
 pub(crate) fn done<'a, T: 'a>(value: T) -> Task<'a, T> {
@@ -21,7 +25,7 @@ pub(crate) fn done<'a, T: 'a>(value: T) -> Task<'a, T> {
 }
 
 /// Arrays of a tensor that are moved together.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Field {
     Planes,
     Weights,
@@ -37,12 +41,20 @@ impl Field {
             Self::Average => vec![4],
         }
     }
+}
 
-    /// Makes `arrays` the right size for `len` elements.
-    pub fn size(self, layout: &Layout, len: u64, arrays: &mut Vec<Vec<u8>>) {
-        let sizes = self.sizes(layout);
-        arrays.resize(sizes.len(), Vec::new());
-        arrays.iter_mut().zip(sizes).for_each(|(array, size)| array.resize(len as usize * size, 0));
+/// One field of a run of a tensor's elements, on its way to or from a place.
+pub(crate) struct Piece {
+    pub tensor: usize,
+    pub field: Field,
+    pub range: Range<u64>,
+    pub arrays: Vec<Vec<u8>>,
+}
+
+impl Piece {
+    pub fn zeroed(plan: &Plan, tensor: usize, field: Field, range: Range<u64>) -> Self {
+        let (sizes, len) = (field.sizes(&plan.class(tensor).layout), (range.end - range.start) as usize);
+        Self { tensor, field, range, arrays: sizes.into_iter().map(|size| vec![0; len * size]).collect() }
     }
 }
 
@@ -55,23 +67,27 @@ pub(crate) fn chunks(wanted: Range<u64>, len: u64) -> impl Iterator<Item = Range
     (first..end).step_by(CHUNK as usize).map(move |start| start..end.min(start + CHUNK))
 }
 
+/// The chunks of all of `plan`'s tensors, in batches to move at once: a GPU pays for each round trip.
+pub(crate) fn batches(plan: &Plan) -> impl Iterator<Item = Vec<(usize, Range<u64>)>> {
+    let tensors = plan.params.list.iter().enumerate();
+    let mut all =
+        tensors.flat_map(|(tensor, param)| chunks(0..param.len, param.len).map(move |chunk| (tensor, chunk)));
+    std::iter::from_fn(move || {
+        let (mut batch, mut elements) = (Vec::new(), 0);
+        while elements < CHUNK
+            && let Some((tensor, chunk)) = all.next()
+        {
+            elements += chunk.end - chunk.start + PADDING;
+            batch.push((tensor, chunk));
+        }
+        (!batch.is_empty()).then_some(batch)
+    })
+}
+
 pub(crate) trait Place {
     fn has_weights(&self, tensor: usize) -> bool;
-    /// `arrays` are as [`Field::size`] leaves them.
-    fn read<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s mut [Vec<u8>],
-    ) -> Task<'s, ()>;
-    fn write<'s>(
-        &'s mut self,
-        tensor: usize,
-        field: Field,
-        range: Range<u64>,
-        arrays: &'s [Vec<u8>],
-    ) -> Task<'s, ()>;
+    fn read<'s>(&'s mut self, pieces: &'s mut [Piece]) -> Task<'s, ()>;
+    fn write<'s>(&'s mut self, pieces: &'s [Piece]) -> Task<'s, ()>;
     fn read_counters(&mut self, tensors: Range<usize>) -> Task<'_, Vec<Counters>>;
     fn write_counters(&mut self, first: usize, counters: Vec<Counters>) -> Task<'_, ()>;
     fn read_report(&mut self) -> Task<'_, Report>;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::plan::{Numbers, Plan};
+use crate::plan::Plan;
 use crate::rules::NAME_KEY;
 use crate::{Config, Error, Result, Rule};
 
@@ -21,17 +21,34 @@ pub(crate) struct SavedGroup {
     pub options: Value,
 }
 
+/// What a load takes of saved settings. Whatever is `None` stays as it is.
+pub(crate) struct TakenSettings {
+    /// By the optimizer's own groups.
+    pub groups: Vec<Option<SavedGroup>>,
+    pub lr_factor: f64,
+    pub average_decay: Option<f64>,
+    pub seed: u64,
+}
+
 pub(crate) trait Settings {
-    fn numbers(&self, plan: &Plan) -> Result<Vec<Numbers>>;
+    /// The number of groups, with the default one.
+    fn groups(&self) -> usize;
+    fn validate(&self, plan: &Plan) -> Result<()>;
     fn save(&self) -> Result<SavedSettings>;
-    /// The numbers that `saved` would give, or why `plan` cannot take it.
-    fn check(&self, saved: &SavedSettings, plan: &Plan) -> Result<Vec<Numbers>>;
-    fn load(&mut self, saved: &SavedSettings) -> Result<()>;
+    /// Why `group` cannot take `saved`, if that is of another rule or needs other kernels or state.
+    fn misfit(&self, group: usize, saved: &SavedGroup) -> Option<String>;
+    /// Validates the settings as they would stand after [`load`](Self::load).
+    fn check(&self, taken: &TakenSettings, plan: &Plan) -> Result<()>;
+    fn load(&mut self, taken: &TakenSettings) -> Result<()>;
 }
 
 impl<R: Rule> Settings for Config<R> {
-    fn numbers(&self, plan: &Plan) -> Result<Vec<Numbers>> {
-        plan.numbers(self)
+    fn groups(&self) -> usize {
+        self.groups.len() + 1
+    }
+
+    fn validate(&self, plan: &Plan) -> Result<()> {
+        plan.numbers(self).map(drop)
     }
 
     fn save(&self) -> Result<SavedSettings> {
@@ -49,38 +66,45 @@ impl<R: Rule> Settings for Config<R> {
         })
     }
 
-    fn check(&self, saved: &SavedSettings, plan: &Plan) -> Result<Vec<Numbers>> {
-        let mut trial = self.clone();
-        trial.load(saved)?;
-        plan.numbers(&trial)
-            .map_err(|error| Error::Checkpoint(format!("this optimizer cannot take its settings: {error}")))
+    fn misfit(&self, group: usize, saved: &SavedGroup) -> Option<String> {
+        let ours = self.rule_of(group);
+        match parse(ours, saved) {
+            Ok(theirs) => (ours.declare().structure.difference(&theirs.declare().structure))
+                .map(|difference| format!("it differs in {difference}")),
+            Err(problem) => Some(problem),
+        }
     }
 
-    fn load(&mut self, saved: &SavedSettings) -> Result<()> {
-        if saved.groups.len() != self.groups.len() + 1 {
-            let (theirs, ours) = (saved.groups.len().saturating_sub(1), self.groups.len());
-            return Err(Error::Checkpoint(format!(
-                "it has {theirs} groups beside the default one, but this optimizer has {ours}"
-            )));
-        }
-        for (rule, SavedGroup { optimizer, options }) in self.rules_mut().zip(&saved.groups) {
-            let name = rule.declare().structure.name;
-            if name != optimizer {
-                return Err(Error::Checkpoint(format!(
-                    "it was saved by {optimizer}, but this optimizer is {name}"
-                )));
+    fn check(&self, taken: &TakenSettings, plan: &Plan) -> Result<()> {
+        let mut trial = self.clone();
+        trial.load(taken)?;
+        trial.validate(plan)
+    }
+
+    fn load(&mut self, taken: &TakenSettings) -> Result<()> {
+        for (rule, saved) in self.rules_mut().zip(&taken.groups) {
+            if let Some(saved) = saved {
+                *rule = parse(rule, saved).map_err(Error::Checkpoint)?;
             }
-            // A rule chosen at run time serializes with its name, and a rule's own type without.
-            let mut options = options.clone();
-            if let (Some(options), Some(name)) = (options.as_object_mut(), to_json(rule)?.get(NAME_KEY)) {
-                options.insert(NAME_KEY.to_owned(), name.clone());
-            }
-            *rule = serde_path_to_error::deserialize(options)
-                .map_err(|error| Error::Checkpoint(format!("the options of {name}: {error}")))?;
         }
-        (self.lr_factor, self.average_decay, self.seed) = (saved.lr_factor, saved.average_decay, saved.seed);
+        (self.lr_factor, self.seed) = (taken.lr_factor, taken.seed);
+        self.average_decay = taken.average_decay.or(self.average_decay);
         Ok(())
     }
+}
+
+/// The rule of the same name as `ours` that has the saved options.
+fn parse<R: Rule>(ours: &R, SavedGroup { optimizer, options }: &SavedGroup) -> Result<R, String> {
+    let name = ours.declare().structure.name;
+    if name != optimizer {
+        return Err(format!("it was saved by {optimizer}, but is {name} here"));
+    }
+    // A rule chosen at run time serializes with its name, and a rule's own type without.
+    let (mut options, own) = (options.clone(), to_json(ours).map_err(|error| error.to_string())?);
+    if let (Some(options), Some(name)) = (options.as_object_mut(), own.get(NAME_KEY)) {
+        options.insert(NAME_KEY.to_owned(), name.clone());
+    }
+    serde_path_to_error::deserialize(options).map_err(|error| format!("the options of {name}: {error}"))
 }
 
 fn to_json(rule: &impl Rule) -> Result<Value> {

@@ -1,5 +1,5 @@
 use std::io::Cursor;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fusestep::conformance::{Packing, Place, Rig};
 use fusestep::{
@@ -7,6 +7,7 @@ use fusestep::{
     checkpoint, cpu,
 };
 
+use crate::checkpoint_files::Opened;
 use crate::common::*;
 
 const TENSORS: [(&str, u64, Dtype); 4] = [
@@ -26,13 +27,15 @@ struct Run {
 impl Run {
     /// `scale` multiplies the tensors' lengths.
     fn new(place: Place<'_>, format: StateFormat, scale: u64) -> Self {
+        Self::with(place, format, scale, NAdam::default())
+    }
+
+    fn with(place: Place<'_>, format: StateFormat, scale: u64, rule: NAdam) -> Self {
         let mut params = Params::new();
         let ids = TENSORS.map(|(name, len, dtype)| params.add(name, len * scale, dtype));
         let momentum = Sgd { lr: 0.01, momentum: 0.9, ..Default::default() };
-        let config = Config::new(AnyRule::from(NAdam::default()))
-            .group(momentum.into(), [ids[3]])
-            .state(format)
-            .average(0.9);
+        let config =
+            Config::new(AnyRule::from(rule)).group(momentum.into(), [ids[3]]).state(format).average(0.9);
         let loss_scale = LossScale::Dynamic { initial: 2.0, growth: 2.0, backoff: 0.5, interval: 3 };
         let guard = GuardConfig { loss_scale, ..GuardConfig::clip_norm(3.0) };
         Self {
@@ -139,17 +142,25 @@ fn a_bad_file_is_refused_and_changes_nothing() {
         let good = Run::started(place, StateFormat::Full, 1).steps(5..6).bytes();
         let mut run = Run::started(place, StateFormat::Full, 1);
         let before = run.bytes();
-        let files: [(Vec<u8>, &[&str]); 11] = [
+        let described = |from: &str, to: &str| Opened::new(&good).described(from, to).sealed();
+        let mut averageless = Opened::new(&good);
+        averageless.arrays.remove("average/head");
+        let files: [(Vec<u8>, &[&str]); 16] = [
             (good[..good.len() - 1].to_vec(), &["truncated"]),
             (good[..100].to_vec(), &["truncated"]),
             (Vec::new(), &["truncated"]),
             (b"some other kind of file".to_vec(), &["not a safetensors file"]),
             (edited(&good, r#"version\":2"#, r#"version\":3"#), &["version 3", "newer"]),
-            (edited(&good, r#"\"head\""#, r#"\"tail\""#), &["`head`", "`tail`"]),
-            (edited(&good, "average/head", "average/hexd"), &["average/head"]),
-            (edited(&good, "NAdam", "RAdam"), &["RAdam", "NAdam"]),
-            (edited(&good, r#"\"lr\":0.02"#, r#"\"lr\":-0.2"#), &["`lr`"]),
-            (edited(&good, r#"momentum\":0.9"#, r#"momentum\":0.0"#), &["`momentum`"]),
+            (edited(&good, r#"version\":2"#, r#"version\":1"#), &["checksum"]),
+            (edited(&good, r#"\"lr\":0.02"#, r#"\"lr\":0.03"#), &["description", "checksum"]),
+            (edited(&good, "average/head", "average/hexd"), &["average/hexd"]),
+            (averageless.sealed(), &["average/head"]),
+            (described(r#""head""#, r#""tail""#), &["`head`", "`tail`", "load_matching"]),
+            (described("NAdam", "RAdam"), &["RAdam", "NAdam"]),
+            (described(r#""lr":0.02"#, r#""lr":-0.2"#), &["`lr`"]),
+            (described(r#"momentum":0.9"#, r#"momentum":0.0"#), &["`momentum`"]),
+            (described(r#""steps":6"#, r#""steps":9223372036854775808"#), &["step count"]),
+            (described(r#""gradient_norm":"#, r#""gradient_norm":-"#), &["report", "gradient_norm"]),
             (Run::started(place, StateFormat::Full, 2).bytes(), &["layer/w", "602", "301"]),
         ];
         for (file, words) in files {
@@ -161,7 +172,8 @@ fn a_bad_file_is_refused_and_changes_nothing() {
 
 #[test]
 fn a_damaged_header_never_panics() {
-    let good = Run::started(Place::Cpu, StateFormat::Compact, 1).bytes();
+    // Version 1 has no checksums to stop the damage early.
+    let good = std::fs::read(fixture(1, StateFormat::Compact)).unwrap();
     let (header, mut random) = (8 + good[0] as usize + 256 * good[1] as usize, fastrand::Rng::with_seed(0));
     let mut run = Run::new(Place::Cpu, StateFormat::Full, 1);
     let mut refused = 0;
@@ -169,8 +181,89 @@ fn a_damaged_header_never_panics() {
         let mut file = good.clone();
         file[random.usize(..header)] = *random.choice(b"0123456789-e.,:\"[]{}x\xff").unwrap();
         refused += usize::from(run.load(&file).is_err());
+        _ = run.rig.checkpoint().unwrap().read_matching(Cursor::new(file), &checkpoint::Matching::new());
     }
     assert!(refused > 2000);
+}
+
+#[test]
+fn any_flipped_bit_or_zeroed_tail_is_refused_and_changes_nothing() {
+    for (place, format) in
+        fast_places().into_iter().flat_map(|place| StateFormat::ALL.map(|format| (place, format)))
+    {
+        let good = Run::started(place, format, 1).steps(5..6).bytes();
+        let mut run = Run::started(place, format, 1);
+        let before = run.bytes();
+        for at in (0..good.len()).step_by(if matches!(place, Place::Cpu) { 1 } else { 41 }) {
+            let mut file = good.clone();
+            file[at] ^= 1 << (at % 8);
+            assert!(run.load(&file).is_err(), "{format}: byte {at}");
+        }
+        for zeros in [4, 100, 2000] {
+            assert_refused(run.load(&[&good[..good.len() - zeros], &vec![0; zeros]].concat()), &["checksum"]);
+        }
+        assert!(run.bytes() == before);
+    }
+}
+
+#[test]
+fn damage_late_in_a_long_file_is_found_before_anything_changes() {
+    for place in fast_places() {
+        let mut run = Run::started(place, StateFormat::Full, 1801);
+        let mut file = Opened::new(&run.bytes());
+        *file.arrays.get_mut("state/exp_avg_sq/layer/w").unwrap().1.last_mut().unwrap() ^= 1;
+        let before = run.steps(5..6).bytes();
+        assert_refused(run.load(&file.bytes()), &["`state/exp_avg_sq/layer/w`", "checksum"]);
+        assert!(run.bytes() == before);
+    }
+}
+
+#[test]
+fn state_that_no_step_could_use_is_refused_in_any_version() {
+    let value = |value: f32| value.to_le_bytes().to_vec();
+    let full = |array, bad: f32, word| (StateFormat::Full, array, value(bad), word);
+    let cases = [
+        full("state/exp_avg_sq/layer/b", f32::NAN, "`exp_avg_sq` cannot be NaN"),
+        full("state/exp_avg_sq/layer/b", -1e-9, "`exp_avg_sq` cannot be -1e-9"),
+        full("state/exp_avg_sq/layer/w", f32::INFINITY, "`exp_avg_sq` cannot be inf"),
+        full("state/exp_avg/layer/b", f32::MIN, "`exp_avg` cannot be -3.4"),
+        (
+            StateFormat::Compact,
+            "state/momentum_buffer/head",
+            vec![0x80, 0x7f],
+            "`momentum_buffer` cannot be inf",
+        ),
+    ];
+    for (place, target) in
+        fast_places().into_iter().flat_map(|place| StateFormat::ALL.map(|format| (place, format)))
+    {
+        let mut run = Run::started(place, target, 1);
+        let before = run.steps(5..6).bytes();
+        let mut refuses = |mut file: Opened, array: &str, bad: &[u8], words: &str| {
+            file.arrays.get_mut(array).unwrap().1[..bad.len()].copy_from_slice(bad);
+            assert_refused(run.load(&file.sealed()), &[words]);
+        };
+        for (format, array, bad, words) in &cases {
+            refuses(Opened::new(&std::fs::read(fixture(1, *format)).unwrap()), array, bad, words);
+            refuses(Opened::new(&Run::started(Place::Cpu, *format, 1).bytes()), array, bad, words);
+        }
+        let compact = Opened::new(&Run::started(Place::Cpu, StateFormat::Compact, 1).bytes());
+        refuses(compact, "moments/layer/b", &[0xfc, 0x03], "cannot be");
+        assert!(run.bytes() == before);
+    }
+}
+
+#[test]
+fn a_resumed_run_goes_on_after_its_skipped_steps() {
+    for place in fast_places() {
+        let guard = Some(GuardConfig { loss_scale: LossScale::DYNAMIC, ..Default::default() });
+        let [mut first, mut resumed] = [(); 2].map(|()| One::with(place, adam(), 1, Dtype::F32, guard));
+        let mut file = Cursor::new(Vec::new());
+        first.steps(3, &[f32::NAN]).steps(2, &[1.0]).rig.checkpoint().unwrap().write(&mut file).unwrap();
+        resumed.rig.checkpoint().unwrap().read(file).unwrap();
+        let mut state = resumed.rig.state().unwrap();
+        assert_eq!((state.next_step().unwrap(), state.steps(resumed.id).unwrap()), (5, 2));
+    }
 }
 
 #[test]
@@ -205,7 +298,7 @@ fn several_optimizers_share_a_file_without_their_weights() {
     assert_refused(Checkpoint::new(new_adam.state()).read(&mut file), &["2 optimizers"]);
     let mut x = [0.0f32; 2];
     let with_weights = new_adam.state_with_weights([(a, x.as_mut_slice().into())]).unwrap();
-    assert_refused(Checkpoint::new(with_weights).and(new_lion.state()).read(&mut file), &["param/a"]);
+    assert_refused(Checkpoint::new(with_weights).and(new_lion.state()).read(&mut file), &["weights of `a`"]);
     Checkpoint::new(new_adam.state()).and(new_lion.state()).read(&mut file).unwrap();
     assert_close(&new_adam.state().values(a, "exp_avg", ..).unwrap(), &[0.1; 2], 1e-7);
     assert_close(&new_lion.state().values(b, "exp_avg", ..).unwrap(), &[0.02; 2], 1e-7);
@@ -235,7 +328,7 @@ fn shards_merge_into_the_whole_runs_file() {
     let (whole_path, mut whole) = shard(0..100, 2);
     assert_refused(whole.checkpoint().unwrap().load(shard(0..41, 2).0), &["merge"]);
 
-    let resaved = |(path, mut rig): (std::path::PathBuf, Rig<Adam>)| {
+    let resaved = |(path, mut rig): (PathBuf, Rig<Adam>)| {
         rig.checkpoint().unwrap().load(&merged).unwrap();
         rig.checkpoint().unwrap().save(&path).unwrap();
         std::fs::read(path).unwrap()
@@ -244,27 +337,27 @@ fn shards_merge_into_the_whole_runs_file() {
     assert!(resaved(shard(13..77, 0)) == std::fs::read(shard(13..77, 2).0).unwrap());
 }
 
+fn fixture(version: u64, format: StateFormat) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join(format!("tests/fixtures/version-{version}-{format}.safetensors"))
+}
+
 /// Files of every released version must open in all later ones. To add those of a new version, set
 /// `WRITE_FIXTURES`; never rewrite an old one.
 #[test]
-fn the_files_of_version_1_open_whole() {
+fn the_files_of_every_version_open_whole() {
     for format in StateFormat::ALL {
-        let path = |version| {
-            Path::new(env!("CARGO_MANIFEST_DIR"))
-                .join(format!("tests/fixtures/version-{version}-{format}.safetensors"))
-        };
-        if std::env::var_os("WRITE_FIXTURES").is_some() && !path(checkpoint::VERSION).exists() {
-            Run::started(Place::Cpu, format, 1)
-                .rig
-                .checkpoint()
-                .unwrap()
-                .save(path(checkpoint::VERSION))
-                .unwrap();
+        let newest = fixture(checkpoint::VERSION, format);
+        if std::env::var_os("WRITE_FIXTURES").is_some() && !newest.exists() {
+            Run::started(Place::Cpu, format, 1).rig.checkpoint().unwrap().save(newest).unwrap();
         }
-        for place in fast_places() {
+        for (version, place) in
+            (1..=checkpoint::VERSION).flat_map(|version| fast_places().map(|place| (version, place)))
+        {
             let (mut old, mut now) = (Run::new(place, format, 1), Run::started(Place::Cpu, format, 1));
-            old.load(&std::fs::read(path(1)).unwrap()).unwrap();
+            old.load(&std::fs::read(fixture(version, format)).unwrap()).unwrap();
             assert_eq!(old.rig.config_mut().rule, now.rig.config_mut().rule);
+            assert_eq!(old.rig.state().unwrap().next_step().unwrap(), 5);
             let tolerance = if format == StateFormat::Full { 1e-6 } else { 8e-3 };
             assert_close(&old.steps(5..8).weights(), &now.steps(5..8).weights(), tolerance);
             let [old_average, average] = [&mut old, &mut now]
@@ -276,4 +369,67 @@ fn the_files_of_version_1_open_whole() {
             );
         }
     }
+}
+
+/// The m and v that a tensor's codes stand for in a file of version 1, by that version's formula.
+fn moments_of_version_1(file: &Opened, tensor: &str) -> Vec<(f64, f64)> {
+    // The number whose float bits, as a count of octaves with a linear fraction, are `octaves`.
+    let float = |octaves: f64| (1.0 + octaves - octaves.floor()) * octaves.floor().exp2();
+    let description: serde_json::Value = serde_json::from_str(&file.description).unwrap();
+    let scale = description["optimizers"][0]["tensors"][tensor]["ratio_scale"].as_f64().unwrap();
+    let scale_octaves = scale.log2().floor() + scale / scale.log2().floor().exp2() - 1.0;
+    let ratios = file.arrays.get(&format!("ratio/{tensor}"));
+    let element = |(index, half): (usize, &[u8; 2])| {
+        let half = i16::from_le_bytes(*half);
+        let (octaves, ratio, largest) = match ratios {
+            Some((_, ratios)) => {
+                (f64::from(half & 0x7ff) / 16.0 - 100.0, f64::from(ratios[index] as i8), 127.0)
+            }
+            None => (f64::from(half & 0x3ff) / 8.0 - 100.0, f64::from(half >> 10), 31.0),
+        };
+        (ratio * float(octaves / 2.0 + scale_octaves) / (1.05 * largest - ratio.abs()), float(octaves))
+    };
+    file.arrays[&format!("moments/{tensor}")].1.as_chunks().0.iter().enumerate().map(element).collect()
+}
+
+#[test]
+fn compact_moments_of_version_1_keep_their_values() {
+    // Today's codes do not reach the m/√v of these betas, so such a run keeps two bf16 moments.
+    let wide_betas = (0.5, 0.9999);
+    for (place, format) in fast_places()
+        .into_iter()
+        .flat_map(|place| [(place, StateFormat::Compact), (place, StateFormat::Minimal)])
+    {
+        let file = Opened::new(&std::fs::read(fixture(1, format)).unwrap());
+        let wide = Opened::new(&file.bytes()).described("[0.5,0.9]", "[0.5,0.9999]");
+        // How far m, in roots of v, and v, as a share of itself, may be rounded.
+        for (target, betas, file, mean_error, squares_error) in [
+            (StateFormat::Full, (0.9, 0.999), &file, 1e-5, 0.0),
+            (format, (0.9, 0.999), &file, 0.35, 0.25),
+            (format, wide_betas, &wide, 0.02, 0.0),
+        ] {
+            let mut run = Run::with(place, target, 1, NAdam { betas, ..Default::default() });
+            run.load(&file.bytes()).unwrap();
+            for (name, len, _) in &TENSORS[..2] {
+                let id = run.params.id(name).unwrap();
+                let [means, squares] = ["exp_avg", "exp_avg_sq"]
+                    .map(|value| block_on(run.rig.values(id, value, 0..*len)).unwrap());
+                for (index, (m, v)) in moments_of_version_1(file, name).into_iter().enumerate() {
+                    assert_close(&[means[index]], &[m], mean_error * v.sqrt());
+                    assert_close(&[squares[index]], &[v], squares_error * v);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_file_of_version_1_goes_through_a_merge_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let (old, merged) = (fixture(1, StateFormat::Compact), folder.path().join("merged"));
+    checkpoint::merge(&[&old], &merged).unwrap();
+    let loaded = |path| {
+        Run::new(Place::Cpu, StateFormat::Full, 1).load(&std::fs::read(path).unwrap()).unwrap().bytes()
+    };
+    assert!(loaded(merged) == loaded(old));
 }

@@ -2,6 +2,8 @@
 
 mod accumulation;
 mod average;
+mod changed_run;
+mod checkpoint_files;
 mod checkpoints;
 mod clipping;
 mod command;

@@ -7,6 +7,7 @@ use fusestep::AnyRule;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
+use crate::checkpoint_files::Opened;
 use crate::common::*;
 
 fn folder() -> PathBuf {
@@ -107,4 +108,43 @@ fn the_recording_is_never_overwritten() {
     std::fs::copy(recording("adam"), copy.path()).unwrap();
     let path = copy.path().to_str().unwrap();
     failed(fusestep(&["replay", path, "--device", "cpu", "--out", path]), "the recording itself");
+}
+
+#[test]
+fn out_never_overwrites_a_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name).display().to_string();
+    let replay =
+        |flags: &[&str]| fusestep(&[&["replay", &recording("adam"), "--device", "cpu"], flags].concat());
+    failed(replay(&["--save", &path("c"), "--out", &path("./c")]), "`--save`");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+
+    succeeded(replay(&["--save", &path("c")]));
+    let saved = std::fs::read(path("c")).unwrap();
+    std::fs::hard_link(path("c"), path("link")).unwrap();
+    for (flag, out) in [("--load", "c"), ("--load", "link"), ("--save", "c")] {
+        failed(replay(&[flag, &path("c"), "--out", &path(out)]), flag);
+        assert!(std::fs::read(path("c")).unwrap() == saved);
+    }
+    succeeded(replay(&["--load", &path("c"), "--save", &path("c")]));
+}
+
+#[test]
+fn load_keeps_the_saved_rate_factor_and_takes_a_part_only_if_asked() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("c").display().to_string();
+    let replay =
+        |flags: &[&str]| fusestep(&[&["replay", &recording("adam"), "--save", &path], flags].concat());
+    succeeded(replay(&[]));
+    let halted =
+        Opened::new(&std::fs::read(&path).unwrap()).described(r#""lr_factor":1.0"#, r#""lr_factor":0.0"#);
+    let (weights, mut halted) = (halted.arrays["param/w"].clone(), halted);
+    halted.arrays.insert("param/frozen".into(), weights.clone());
+    std::fs::write(&path, halted.sealed()).unwrap();
+
+    failed(replay(&["--load", &path]), "`frozen`");
+    let output = replay(&["--load", &path, "--matching"]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("the weights of `frozen`"));
+    succeeded(output);
+    assert!(Opened::new(&std::fs::read(&path).unwrap()).arrays["param/w"] == weights);
 }

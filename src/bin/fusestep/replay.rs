@@ -1,10 +1,11 @@
 //! `fusestep replay`.
 
 use std::iter::zip;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fusestep::StateFormat;
+use fusestep::checkpoint::Matching;
 use fusestep::conformance::{Packing, Place, Rig};
 use safetensors::tensor::TensorView;
 
@@ -37,13 +38,42 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
 
-    /// Start from this checkpoint's weights, state and options. Nothing is then compared
+    /// Start from this checkpoint's weights, state and options. The recording's `lr_factors` multiply
+    /// the saved factor. Nothing is then compared
     #[arg(long, value_name = "FILE")]
     load: Option<PathBuf>,
+
+    /// Load only what matches the recording, as `load_matching` does, and say what does not
+    #[arg(long, requires = "load")]
+    matching: bool,
 
     /// Write a checkpoint at the end
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+}
+
+impl Args {
+    /// Refuses an output that would replace a file of another kind. A checkpoint may replace the one loaded.
+    fn check_outputs(&self) -> Result<()> {
+        for out in self.out.iter().chain(&self.save) {
+            ensure!(!is_same(out, &self.file), "the output is the recording itself; choose another file");
+        }
+        for (flag, checkpoint) in [("--load", &self.load), ("--save", &self.save)] {
+            let clash =
+                self.out.as_ref().zip(checkpoint.as_ref()).is_some_and(|(out, other)| is_same(out, other));
+            ensure!(!clash, "`--out` would overwrite the checkpoint of `{flag}`; choose another file");
+        }
+        Ok(())
+    }
+}
+
+/// Whether two paths lead to one file, or name one that is yet to be made.
+fn is_same(a: &Path, b: &Path) -> bool {
+    if a.is_file() && b.is_file() {
+        return same_file::is_same_file(a, b).unwrap_or(false);
+    }
+    let folder = |path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
+    a.file_name() == b.file_name() && folder(a) == folder(b)
 }
 
 pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
@@ -51,12 +81,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     let bytes = std::fs::read(&args.file).with_context(unreadable)?;
     let recording = Recording::parse(&bytes).with_context(unreadable)?;
     recording.notes.iter().for_each(|note| eprintln!("note: {note}"));
-    for out in args.out.iter().chain(&args.save) {
-        ensure!(
-            out.canonicalize().ok() != Some(args.file.canonicalize()?),
-            "the output is the recording itself; choose another file"
-        );
-    }
+    args.check_outputs()?;
     let gpu = (args.device == Device::Gpu).then(|| adapters::open(adapter)).transpose()?;
     let place = gpu
         .as_ref()
@@ -68,9 +93,14 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
     for tensor in &recording.tensors {
         rig.set_weights(tensor.id, &tensor.start).await?;
     }
-    if let Some(path) = &args.load {
-        rig.checkpoint()?.load(path)?;
+    match &args.load {
+        Some(path) if args.matching => {
+            eprintln!("note: {}", rig.checkpoint()?.load_matching(path, &Matching::new())?)
+        }
+        Some(path) => rig.checkpoint()?.load(path)?,
+        None => {}
     }
+    let saved_factor = rig.config_mut().lr_factor;
     let bar = output::progress(recording.steps as usize);
     for step in 0..recording.steps {
         let present = || recording.tensors.iter().filter(|tensor| !tensor.absent.contains(&step));
@@ -79,7 +109,7 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         }
         rig.set_present(present().map(|tensor| tensor.id));
         rig.config_mut().lr_factor =
-            recording.lr_factors.as_ref().map_or(1.0, |factors| factors[step as usize]);
+            saved_factor * recording.lr_factors.as_ref().map_or(1.0, |factors| factors[step as usize]);
         rig.step().with_context(|| format!("at step {step}"))?;
         bar.inc(1);
     }
@@ -101,6 +131,8 @@ pub async fn run(args: &Args, adapter: Option<&str>) -> Result<()> {
         results.push(tensor.dtype.encode(&rig.stored_weights(tensor.id, all).await?));
     }
     if let Some(out) = &args.out {
+        // A link may lead to the checkpoint only now that it exists.
+        args.check_outputs()?;
         let views = zip(&recording.tensors, &results).map(|(tensor, bytes)| {
             Ok((
                 format!("param/{}", tensor.name),
