@@ -1,4 +1,4 @@
-"""Moving between `torch.optim` and fusestep. Copy this file; it needs `torch` and `safetensors`.
+"""Moving between `torch.optim` and fusestep. Copy this file; it needs `torch`, `numpy` and `safetensors`.
 
 - `Recorder` records a run for `fusestep replay`.
 - `to_checkpoint` and `from_checkpoint` turn an optimizer's state into a fusestep checkpoint and back.
@@ -6,21 +6,32 @@
 Each takes `params`, the optimizer's tensors by name, such as `dict(model.named_parameters())`.
 """
 
+import copy
 import json
 import math
+import os
+import warnings
+import zlib
 from collections.abc import Mapping
-from os import PathLike
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 Params = Mapping[str, torch.Tensor]
-Path = str | PathLike[str]
+Path = str | os.PathLike[str]
 
 DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 SCALARS = {"NAdam": "mu_product", "ASGD": "eta"}
+
+VERSION = 2
+# The bytes of an array under one checksum.
+BLOCK = 1 << 18
+# State whose root or size divides a step.
+DIVISORS = {"exp_avg_sq", "max_exp_avg_sq", "sum", "square_avg", "variance", "acc_delta", "exp_inf"}
+STATE_LIMIT = torch.finfo(torch.bfloat16).max
 
 # These choose an implementation, and do not change the update.
 NOT_OPTIONS = {"foreach", "fused", "capturable", "differentiable"}
@@ -55,6 +66,17 @@ def _group_names(optimizer: torch.optim.Optimizer, params: Params) -> list[list[
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     return tensor.detach().to("cpu", dtype, copy=True).contiguous()
+
+
+def _save(arrays: dict[str, torch.Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """safetensors renames a new file over `path`, whatever is there. This follows links and keeps the mode."""
+    target = os.path.realpath(path)
+    if os.path.lexists(target) and not os.path.isfile(target):
+        raise ValueError(f"{path} is a folder, a pipe or a device, not an ordinary file")
+    mode = os.stat(target).st_mode if os.path.exists(target) else None
+    save_file(arrays, target, metadata)
+    if mode is not None:
+        os.chmod(target, mode)
 
 
 class Recorder:
@@ -145,7 +167,7 @@ class Recorder:
             "absent": {name: [k for k, row in enumerate(self.gradients) if name not in row] for name in self.start},
             "tolerance": tolerance or max(1e-4, 4 * _distance(single, expected) / travelled),
         }
-        save_file(tensors, path, {"run": json.dumps(run)})
+        _save(tensors, path, {"run": json.dumps(run)})
 
 
 def _state_names(kind: str, group: Mapping[str, Any]) -> list[str]:
@@ -166,19 +188,71 @@ def _state_names(kind: str, group: Mapping[str, Any]) -> list[str]:
     return names[kind]
 
 
-def to_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path) -> None:
-    """Writes the weights, state and options as a checkpoint.
+def _checksums(description: str, arrays: Params) -> list[int]:
+    sums = [zlib.crc32(description.encode())]
+    for name in sorted(arrays):
+        if arrays[name].numel():
+            data = arrays[name].reshape(-1).view(torch.uint8).numpy()
+            sums += [zlib.crc32(data[start : start + BLOCK].data) for start in range(0, len(data), BLOCK)]
+    return sums
+
+
+def _check_state(name: str, state: Mapping[str, torch.Tensor | float]) -> None:
+    """Refuses values with which no step could go on."""
+    for key, values in state.items():
+        values = torch.as_tensor(values)
+        bad = values[~((values >= (0 if key in DIVISORS else -STATE_LIMIT)) & (values <= STATE_LIMIT))]
+        if bad.numel():
+            raise ValueError(f"tensor `{name}`: `{key}` cannot be {bad[0].item()}")
+
+
+def _rates(optimizer: torch.optim.Optimizer, lr_factor: float | None) -> tuple[list[float], float]:
+    """The groups' base rates, and the one factor that gives their present ones."""
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    bases = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in optimizer.param_groups]
+    if lr_factor is None:
+        lr_factor = sum(rates) / sum(bases) if any(bases) else 1.0
+        if not _close(rates, [base * lr_factor for base in bases]):
+            raise ValueError(
+                f"no one factor takes the base rates {bases} to the present {rates}, and fusestep scales all groups "
+                "alike; pass the `lr_factor` to go on with"
+            )
+    if not 0 <= lr_factor < math.inf:
+        raise ValueError(f"`lr_factor` cannot be {lr_factor}")
+    return bases, lr_factor
+
+
+def _close(a: list[float], b: list[float]) -> bool:
+    return all(math.isclose(x, y, rel_tol=1e-5, abs_tol=1e-12) for x, y in zip(a, b, strict=True))
+
+
+def _others(optimizer: torch.optim.Optimizer, params: Params) -> list[str]:
+    """The names of the tensors that the optimizer does not step, under any name."""
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    return [name for name, param in params.items() if id(param) not in stepped]
+
+
+def to_checkpoint(
+    optimizer: torch.optim.Optimizer,
+    params: Params,
+    path: Path,
+    *,
+    steps: int | None = None,
+    lr_factor: float | None = None,
+) -> None:
+    """Writes the weights, state and options as a checkpoint, with those of `params` that the optimizer lacks.
 
     PyTorch's first group becomes fusestep's default rule, and the others its groups, in order.
-    Under a scheduler, each rate is the schedule's base rate, and `lr_factor` is the present factor.
+    Under a scheduler, each rate is the schedule's base rate, and `lr_factor` is by default the present factor.
+    `steps` is how far the run has come: by default, as far as its furthest tensor.
     """
     kind = type(optimizer).__name__
-    arrays, tensors, groups = {}, {}, []
-    every = _options(optimizer)
-    bases = [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in optimizer.param_groups]
-    lr_factor = sum(options["lr"] for options in every) / sum(bases) if any(bases) else 1.0
-    for number, (group, names) in enumerate(zip(every, _group_names(optimizer, params), strict=True)):
-        options = {**group, "lr": group["lr"] / lr_factor if lr_factor else bases[number]}
+    arrays = {f"param/{name}": _copy(params[name]) for name in _others(optimizer, params)}
+    tensors: dict[str, Any] = {}
+    groups = []
+    bases, lr_factor = _rates(optimizer, lr_factor)
+    for number, (group, names) in enumerate(zip(_options(optimizer), _group_names(optimizer, params), strict=True)):
+        options = {**group, "lr": bases[number]}
         if kind == "Adagrad":
             options["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
         groups.append({"optimizer": kind, "options": options})
@@ -187,9 +261,14 @@ def to_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path) 
             state = dict(optimizer.state.get(param, {}))
             if "grad_avg" in state:
                 state["variance"] = (state["square_avg"].double() - state["grad_avg"].double() ** 2).clamp(min=0)
+            values = {
+                key: _copy(state[key], torch.float32) if state else torch.zeros(param.shape, dtype=torch.float32)
+                for key in _state_names(kind, group)
+            }
+            scalars = {SCALARS[kind]: float(state.get(SCALARS[kind], 0))} if kind in SCALARS else {}
+            _check_state(name, {**values, **scalars})
             arrays[f"param/{name}"] = _copy(param)
-            for key in _state_names(kind, group):
-                arrays[f"state/{key}/{name}"] = _copy(state[key], torch.float32) if state else torch.zeros(param.shape)
+            arrays |= {f"state/{key}/{name}": value for key, value in values.items()}
             if param.dtype != torch.float32:
                 arrays[f"remainder/{name}"] = torch.zeros(param.shape, dtype=torch.int16)
             tensors[name] = {
@@ -198,11 +277,19 @@ def to_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path) 
                 "group": number,
                 # SGD counts no steps, and only its first differs from the rest.
                 "steps": int(state.get("step", bool(state))),
-                "scalars": {SCALARS[kind]: float(state.get(SCALARS[kind], 0))} if kind in SCALARS else {},
+                "scalars": scalars,
             }
+    if steps is None and kind == "SGD" and _is_scheduled(optimizer):
+        warnings.warn("SGD counts no steps, so pass `steps` for its schedule to go on from", stacklevel=2)
     settings = {"groups": groups, "lr_factor": lr_factor, "average_decay": None, "seed": 0}
-    manifest = {"version": 1, "optimizers": [{"settings": settings, "format": "full", "tensors": tensors}]}
-    save_file(arrays, path, {"fusestep": json.dumps(manifest)})
+    saved = {"settings": settings, "format": "full", "tensors": tensors}
+    if steps is not None:
+        if steps < 0:
+            raise ValueError(f"`steps` cannot be {steps}")
+        saved["report"] = {"steps_taken": steps, "steps_skipped": 0, "non_finite": 0, "loss_scale": 1.0}
+    description = json.dumps({"version": VERSION, "optimizers": [saved]}, allow_nan=False)
+    arrays["checksums"] = torch.tensor(_checksums(description, arrays), dtype=torch.uint32)
+    _save(arrays, path, {"fusestep": description})
 
 
 def _torch_options(kind: str, saved: Mapping[str, Any], lr_factor: float, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,17 +306,141 @@ def _torch_options(kind: str, saved: Mapping[str, Any], lr_factor: float, group:
     return {key: value for key, value in options.items() if key in group} | {"lr": saved["options"]["lr"] * lr_factor}
 
 
-def from_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path, index: int = 0) -> None:
-    """Loads state and options, and the weights if the file has them, from its optimizer `index`.
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """A checkpoint's description and arrays, verified."""
+    with safe_open(path, "pt") as file:
+        description = (file.metadata() or {}).get("fusestep", "{}")
+        manifest = json.loads(description)
+        if manifest.get("version") not in range(1, VERSION + 1):
+            raise ValueError(f"{path} is not a fusestep checkpoint of a format version up to {VERSION}")
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    sums = arrays.pop("checksums").tolist() if "checksums" in arrays else None
+    if (sums is not None or manifest["version"] > 1) and sums != _checksums(description, arrays):
+        raise ValueError(f"{path} is damaged: it fails its checksums")
+    return manifest, arrays
 
+
+def _torch_state(
+    kind: str, group: Mapping[str, Any], name: str, param: torch.Tensor, saved: Mapping[str, Any], arrays: Params
+) -> dict[str, torch.Tensor]:
+    """A tensor's state as PyTorch keeps it: in the tensor's own type and memory layout, which fused steps assume."""
+    state = {key: arrays[f"state/{key}/{name}"].reshape(param.shape) for key in _state_names(kind, group)}
+    _check_state(name, state | saved.get("scalars", {}))
+    if "variance" in state:
+        state["square_avg"] = state.pop("variance") + state["grad_avg"] ** 2
+    if kind == "Adagrad":
+        state["sum"] = state["sum"].clamp(min=group["initial_accumulator_value"])
+    for key, exact in state.items():
+        cast = exact.to(param.dtype)
+        # Below its normal numbers f16 loses first digits and then all, and a step would divide by what is left.
+        coarse = (cast.float() - exact).abs() > 0.01 * exact.abs() + torch.finfo(torch.float32).tiny
+        lost = exact[cast.isinf() | (coarse & (key in DIVISORS or key == "step_size"))]
+        if lost.numel():
+            raise ValueError(
+                f"tensor `{name}`: PyTorch would keep `{key}` as {param.dtype}, which cannot hold "
+                f"{lost[0].item():.3g}; load into float32 or bfloat16 weights"
+            )
+        state[key] = torch.empty_like(param, requires_grad=False).copy_(cast)
+    numbers = saved.get("scalars", {}) | ({} if kind == "SGD" else {"step": saved["steps"]})
+    if kind == "ASGD":
+        numbers["mu"] = 1 / max(1, saved["steps"] - group["t0"])
+    return state | {key: torch.tensor(float(value)) for key, value in numbers.items()}
+
+
+def _is_scheduled(optimizer: torch.optim.Optimizer) -> bool:
+    return any("initial_lr" in group for group in optimizer.param_groups)
+
+
+def _advance(scheduler: LRScheduler, steps: int, expected: list[float] | None) -> None:
+    """Steps a new scheduler, which must arrive at the `expected` rates. If not, it is put back."""
+    groups = scheduler.optimizer.param_groups
+    state = copy.deepcopy(scheduler.state_dict())
+    options = copy.deepcopy([{key: group[key] for key in group if key != "params"} for group in groups])
+    try:
+        # A loop sets the rate either before its step or after it, so the file has one of the last two.
+        last = rates = [float(group["lr"]) for group in groups]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*optimizer\.step\(\)")
+            for _ in range(steps):
+                scheduler.step()
+                last, rates = rates, [float(group["lr"]) for group in groups]
+        if expected is not None and not _close(last, expected) and not _close(rates, expected):
+            raise ValueError(
+                f"after {steps} steps the scheduler gives the rates {rates}, but the checkpoint has {expected}; "
+                "if it is meant to, or steps once an epoch, pass its own count as `scheduler_steps`"
+            )
+    except BaseException:
+        scheduler.load_state_dict(state)
+        for group, before in zip(groups, options, strict=True):
+            group.update(before)
+        raise
+
+
+def _position(scheduler: LRScheduler) -> int:
+    """The steps that a scheduler has taken. A chain leaves the count to its members."""
+    state = scheduler.state_dict()
+    while "last_epoch" not in state:
+        state = state["_schedulers"][0]
+    return int(state["last_epoch"])
+
+
+def _resume_schedule(
+    scheduler: LRScheduler,
+    optimizer: torch.optim.Optimizer,
+    loaded: list[dict[str, Any]],
+    next_step: int,
+    scheduler_steps: int | None,
+) -> None:
+    """Brings a scheduler to where the run stands, and gives the `loaded` groups the options that it sets."""
+    if scheduler.optimizer is not optimizer:
+        raise ValueError("`scheduler` belongs to another optimizer")
+    if _position(scheduler) == 0:
+        expected = [group["lr"] for group in loaded] if scheduler_steps is None else None
+        _advance(scheduler, next_step if scheduler_steps is None else scheduler_steps, expected)
+        # A cyclic scheduler sets the momentum too.
+        for group, present in zip(loaded, optimizer.param_groups, strict=True):
+            if "max_momentum" in present:
+                group.update({key: present[key] for key in ("betas", "momentum") if key in present})
+    for group, lr in zip(loaded, scheduler.get_last_lr(), strict=True):
+        group["lr"] = lr
+
+
+def _weights(params: Params, names: list[str], manifest: Mapping[str, Any], arrays: Params) -> Params:
+    """The saved weights of these tensors, each in its type and shape. Warns of those that only one side has."""
+    weights = {}
+    for name in names:
+        if (saved := arrays.get(f"param/{name}")) is not None:
+            if saved.numel() != params[name].numel():
+                raise ValueError(f"`{name}` has {saved.numel()} elements in the file, but {params[name].numel()} here")
+            weights[name] = saved.reshape(params[name].shape).to(params[name].dtype)
+            if (weights[name].isinf() & saved.reshape(params[name].shape).isfinite()).any():
+                raise ValueError(f"`{name}` has weights that {params[name].dtype} cannot hold")
+    stepped = {name for optimizer in manifest["optimizers"] for name in optimizer["tensors"]}
+    held = {key.removeprefix("param/") for key in arrays if key.startswith("param/")}
+    missing, left_over = sorted(set(names) - held), sorted(held - stepped - set(names))
+    if held and (missing or left_over):
+        warnings.warn(f"weights missing from the file: {missing}; left over in it: {left_over}", stacklevel=3)
+    return weights
+
+
+def from_checkpoint(
+    optimizer: torch.optim.Optimizer,
+    params: Params,
+    path: Path,
+    index: int = 0,
+    *,
+    scheduler: LRScheduler | None = None,
+    scheduler_steps: int | None = None,
+) -> int:
+    """Loads state and options, and the weights if the file has them, from its optimizer `index`.
+    Returns the number of the run's next step, from 0.
+
+    An optimizer's `scheduler` must be given. A new one is stepped to where the run stands, or `scheduler_steps`
+    times; one that has stepped, or has loaded its own state, stays where it is.
     The file must have full state. On an error nothing has changed.
     """
     kind = type(optimizer).__name__
-    with safe_open(path, "pt") as file:
-        manifest = json.loads((file.metadata() or {}).get("fusestep", "{}"))
-        if manifest.get("version") not in (1, 2):
-            raise ValueError(f"{path} is not a fusestep checkpoint of format version 1 or 2")
-        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    manifest, arrays = _read(path)
     saved = manifest["optimizers"][index]
     if saved["format"] != "full":
         raise ValueError(f"its state is {saved['format']}; load it with `StateFormat::Full` and save it again")
@@ -238,29 +449,33 @@ def from_checkpoint(optimizer: torch.optim.Optimizer, params: Params, path: Path
     theirs = {name: (tensor["group"], tensor["len"], tensor.get("shard")) for name, tensor in saved["tensors"].items()}
     if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         raise ValueError(f"these tensors are missing, or differ in size or group: {differing}")
+    weights = _weights(params, [*ours, *_others(optimizer, params)], manifest, arrays)
 
-    whole = optimizer.state_dict()
+    whole, lr_factor = optimizer.state_dict(), saved["settings"]["lr_factor"]
     whole["state"] = {}
     for group, options, members in zip(whole["param_groups"], saved["settings"]["groups"], names, strict=False):
-        group.update(_torch_options(kind, options, saved["settings"]["lr_factor"], group))
+        group.update(_torch_options(kind, options, lr_factor, group))
         for key, name in zip(group["params"], members, strict=True):
-            tensor = saved["tensors"][name]
-            state = {
-                value: arrays[f"state/{value}/{name}"].reshape(params[name].shape)
-                for value in _state_names(kind, group)
-            }
-            if "variance" in state:
-                state["square_avg"] = state.pop("variance") + state["grad_avg"] ** 2
-            if kind == "Adagrad":
-                state["sum"] = state["sum"].clamp(min=group["initial_accumulator_value"])
-            numbers = tensor["scalars"] | ({} if kind == "SGD" else {"step": tensor["steps"]})
-            if kind == "ASGD":
-                numbers["mu"] = 1 / max(1, tensor["steps"] - group["t0"])
+            state = _torch_state(kind, group, name, params[name], saved["tensors"][name], arrays)
             # PyTorch makes a tensor's state at its first step, except Adagrad's.
-            if tensor["steps"] or kind == "Adagrad":
-                whole["state"][key] = state | {number: torch.tensor(float(value)) for number, value in numbers.items()}
+            if saved["tensors"][name]["steps"] or kind == "Adagrad":
+                whole["state"][key] = state
+
+    report = saved.get("report")
+    furthest = max((tensor["steps"] for tensor in saved["tensors"].values()), default=0)
+    next_step = int(report["steps_taken"] + report["steps_skipped"] if report else furthest)
+    if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+        _resume_schedule(scheduler, optimizer, whole["param_groups"], next_step, scheduler_steps)
+    elif _is_scheduled(optimizer):
+        raise ValueError("the optimizer has a scheduler, which would start again; pass it as `scheduler`")
+    elif lr_factor != 1 and scheduler is None:
+        warnings.warn(
+            f"the run stood at {lr_factor:.3g} times its base rates, and now stays there; "
+            "to go on with its schedule, make the scheduler first and pass it as `scheduler`",
+            stacklevel=2,
+        )
     optimizer.load_state_dict(whole)
     with torch.no_grad():
-        for name in ours:
-            if f"param/{name}" in arrays:
-                params[name].copy_(arrays[f"param/{name}"].reshape(params[name].shape))
+        for name, values in weights.items():
+            params[name].copy_(values)
+    return next_step

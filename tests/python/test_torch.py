@@ -5,13 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from torch.optim import lr_scheduler
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "python"))
@@ -119,7 +121,7 @@ def test_a_checkpoint_for_other_tensors_changes_nothing(tmp_path: Path) -> None:
 
 def test_safetensors_opens_every_fixture() -> None:
     files = [load_file(path) for path in (ROOT / "tests" / "fixtures").glob("*.safetensors")]
-    assert len(files) >= 3
+    assert len(files) >= 6
     assert all(file["param/layer/w"].dtype == torch.bfloat16 for file in files)
 
 
@@ -143,11 +145,197 @@ def test_steps_that_the_recorder_cannot_see_are_refused(tmp_path: Path) -> None:
         recorder.save(tmp_path / "run")
 
 
+def description(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["fusestep"])
+
+
+def saved_rates(path: Path) -> list[float]:
+    settings = description(path)["optimizers"][0]["settings"]
+    return [*(group["options"]["lr"] for group in settings["groups"]), settings["lr_factor"]]
+
+
 def test_a_checkpoint_keeps_the_base_rate_apart_from_the_schedule(tmp_path: Path) -> None:
     optimizer, params = make("Adam", {})
-    torch.optim.lr_scheduler.LinearLR(optimizer, 0.25)
+    lr_scheduler.LinearLR(optimizer, 0.25)
     to_checkpoint(optimizer, params, tmp_path / "run")
-    with safe_open(tmp_path / "run", "pt") as file:
-        settings = json.loads(file.metadata()["fusestep"])["optimizers"][0]["settings"]
-    rates = [group["options"]["lr"] for group in settings["groups"]]
-    assert [*rates, settings["lr_factor"]] == pytest.approx([0.05, 0.02, 0.25])
+    assert saved_rates(tmp_path / "run") == pytest.approx([0.05, 0.02, 0.25])
+
+
+def scheduled(optimizer: torch.optim.Optimizer, params: Params, scheduler: Any, numbers: range) -> None:
+    for step in numbers:
+        steps(optimizer, params, range(step, step + 1))
+        scheduler.step()
+
+
+def test_groups_that_a_schedule_scales_apart_never_get_a_false_base_rate(tmp_path: Path) -> None:
+    params = {"a": torch.ones(1), "b": torch.ones(1)}
+    optimizer = torch.optim.Adam([{"params": [params["a"]], "lr": 1e-2}, {"params": [params["b"]], "lr": 1e-4}])
+    scheduled(optimizer, params, lr_scheduler.CosineAnnealingLR(optimizer, 50, eta_min=1e-5), range(48))
+    with pytest.raises(ValueError, match="`lr_factor`"):
+        to_checkpoint(optimizer, params, tmp_path / "run")
+    to_checkpoint(optimizer, params, tmp_path / "run", lr_factor=0.005)
+    assert saved_rates(tmp_path / "run") == [1e-2, 1e-4, 0.005]
+
+
+SCHEDULERS: list[Callable[[torch.optim.Optimizer], Any]] = [
+    lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 12),
+    lambda optimizer: lr_scheduler.StepLR(optimizer, 9),
+    lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step),
+    lambda optimizer: lr_scheduler.OneCycleLR(optimizer, [0.05, 0.02], total_steps=13),
+    lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer, 0.1, 1.0, 3), lr_scheduler.ExponentialLR(optimizer, 0.7)], [3]
+    ),
+    lambda optimizer: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.ConstantLR(optimizer, 0.5, 9), lr_scheduler.ExponentialLR(optimizer, 0.7)]
+    ),
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+@pytest.mark.parametrize("has_own_state", [False, True])
+def test_a_schedule_goes_on_where_it_stood(
+    schedule: Callable[[torch.optim.Optimizer], Any], name: str, has_own_state: bool, tmp_path: Path
+) -> None:
+    straight, expected = make(name, {})
+    scheduler = schedule(straight)
+    scheduled(straight, expected, scheduler, range(7))
+    to_checkpoint(straight, expected, tmp_path / "run", steps=7 if name == "SGD" else None)
+    own_state = copy.deepcopy(scheduler.state_dict())
+    scheduled(straight, expected, scheduler, range(7, 12))
+
+    resumed, params = make(name, {})
+    scheduler = schedule(resumed)
+    with pytest.raises(ValueError, match="`scheduler`"):
+        from_checkpoint(resumed, params, tmp_path / "run")
+    if has_own_state:
+        scheduler.load_state_dict(own_state)
+    assert from_checkpoint(resumed, params, tmp_path / "run", scheduler=scheduler) == 7
+    scheduled(resumed, params, scheduler, range(7, 12))
+    torch.testing.assert_close(params, expected, atol=1e-6, rtol=0)
+
+
+def test_a_schedule_that_does_not_lead_to_the_saved_rates_is_refused(tmp_path: Path) -> None:
+    optimizer, params = make("Adam", {})
+    by_epoch = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    steps(optimizer, params, range(4))
+    by_epoch.step()
+    to_checkpoint(optimizer, params, tmp_path / "run")
+
+    optimizer, params = make("Adam", {})
+    by_epoch = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with pytest.raises(ValueError, match="`scheduler_steps`"):
+        from_checkpoint(optimizer, params, tmp_path / "run", scheduler=by_epoch)
+    assert (by_epoch.last_epoch, optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0, 0.05, 0)
+    from_checkpoint(optimizer, params, tmp_path / "run", scheduler=by_epoch, scheduler_steps=1)
+    assert (by_epoch.last_epoch, optimizer.param_groups[0]["lr"]) == (1, 0.025)
+    with pytest.warns(UserWarning, match="0.5 times its base rates"):
+        from_checkpoint(*make("Adam", {}), tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD", "Adagrad"])
+def test_state_takes_the_memory_layout_of_its_weights(name: str, tmp_path: Path) -> None:
+    def channels_last() -> tuple[torch.optim.Optimizer, Params]:
+        params = {"w": torch.ones(4, 3, 5, 5).to(memory_format=torch.channels_last)}
+        options = {"momentum": 0.9} if name == "SGD" else {}
+        return getattr(torch.optim, name)(list(params.values()), lr=0.1, fused=True, **options), params
+
+    (straight, expected), (resumed, params) = channels_last(), channels_last()
+    steps(straight, expected, range(3))
+    to_checkpoint(straight, expected, tmp_path / "run")
+    from_checkpoint(resumed, params, tmp_path / "run")
+    steps(straight, expected, range(3, 5))
+    steps(resumed, params, range(3, 5))
+    torch.testing.assert_close(params, expected, atol=0, rtol=0)
+
+
+def one(dtype: torch.dtype, gradient: float | None = None) -> tuple[torch.optim.Optimizer, Params]:
+    params = {"x": torch.ones(1, dtype=dtype)}
+    optimizer = torch.optim.Adam(list(params.values()), lr=0.1)
+    if gradient is not None:
+        params["x"].grad = torch.full_like(params["x"], gradient)
+        optimizer.step()
+    return optimizer, params
+
+
+@pytest.mark.parametrize(("gradient", "squares"), [(1e-3, "1e-09"), (1e4, "1e\\+05")])
+def test_state_that_f16_cannot_hold_is_refused(gradient: float, squares: str, tmp_path: Path) -> None:
+    to_checkpoint(*one(torch.float32, gradient), tmp_path / "run")
+    optimizer, params = one(torch.float16)
+    with pytest.raises(ValueError, match=f"`exp_avg_sq` as torch.float16, which cannot hold {squares}"):
+        from_checkpoint(optimizer, params, tmp_path / "run")
+    assert (params["x"].item(), len(optimizer.state)) == (1, 0)
+    assert from_checkpoint(*one(torch.bfloat16), tmp_path / "run") == 1
+
+
+def test_state_that_has_overflowed_is_not_written(tmp_path: Path) -> None:
+    with pytest.raises(ValueError, match="`exp_avg_sq` cannot be inf"):
+        to_checkpoint(*one(torch.float16, 1e4), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path: Path) -> None:
+    path = tmp_path / "run"
+    to_checkpoint(*one(torch.float32, 1.0), path)
+    good = path.read_bytes()
+    assert description(path)["version"] == 2
+    for damaged in [good[:-1] + bytes([good[-1] ^ 1]), good[:-8] + bytes(8), good.replace(b"0.999", b"0.899")]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="checksums"):
+            from_checkpoint(*one(torch.float32), path)
+
+
+@pytest.mark.parametrize("squares", [0.001, -1.0, float("nan"), float("inf")])
+def test_version_1_is_read_and_its_values_are_checked(squares: float, tmp_path: Path) -> None:
+    to_checkpoint(*one(torch.float32, 1.0), tmp_path / "new")
+    arrays = load_file(tmp_path / "new") | {"state/exp_avg_sq/x": torch.tensor([squares])}
+    del arrays["checksums"]
+    save_file(arrays, tmp_path / "old", {"fusestep": json.dumps(description(tmp_path / "new") | {"version": 1})})
+    optimizer, params = one(torch.float32)
+    if squares == 0.001:
+        from_checkpoint(optimizer, params, tmp_path / "old")
+        torch.testing.assert_close(optimizer.state_dict()["state"], one(torch.float32, 1.0)[0].state_dict()["state"])
+    else:
+        with pytest.raises(ValueError, match="`exp_avg_sq` cannot be"):
+            from_checkpoint(optimizer, params, tmp_path / "old")
+
+
+def test_both_sides_agree_on_the_checksums_of_long_and_empty_tensors(tmp_path: Path) -> None:
+    def run() -> tuple[torch.optim.Optimizer, Params]:
+        params = {"é": torch.ones(150_001, dtype=torch.bfloat16), "z": torch.ones(0), "a": torch.tensor(1.0)}
+        return torch.optim.Adam(list(params.values())), params
+
+    optimizer, params = run()
+    recorder = Recorder(optimizer, params)
+    steps(optimizer, params, range(1))
+    recorder.save(tmp_path / "recording")
+    to_checkpoint(optimizer, params, tmp_path / "out")
+    replay(tmp_path / "recording", "--device", "cpu", "--load", tmp_path / "out", "--save", tmp_path / "back")
+    assert from_checkpoint(*run(), tmp_path / "back") == 2
+
+
+def test_tensors_that_the_optimizer_lacks_are_kept(tmp_path: Path) -> None:
+    first, resumed = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3)
+    first(torch.randn(8, 3))
+    to_checkpoint(torch.optim.Adam(first.parameters()), first.state_dict(keep_vars=True), tmp_path / "run")
+    optimizer = torch.optim.Adam(resumed.parameters())
+    with pytest.warns(UserWarning, match="left over.*running_mean"):
+        from_checkpoint(optimizer, dict(resumed.named_parameters()), tmp_path / "run")
+    from_checkpoint(optimizer, resumed.state_dict(keep_vars=True), tmp_path / "run")
+    torch.testing.assert_close(resumed.state_dict(), first.state_dict(), atol=0, rtol=0)
+    assert resumed.num_batches_tracked == 1
+
+
+def test_a_link_is_followed_and_a_pipe_refused(tmp_path: Path) -> None:
+    link, target, pipe = (tmp_path / name for name in ["link", "target", "pipe"])
+    target.touch()
+    target.chmod(0o640)
+    link.symlink_to("target")
+    to_checkpoint(*one(torch.float32, 1.0), link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+    assert from_checkpoint(*one(torch.float32), target) == 1
+    os.mkfifo(pipe)
+    with pytest.raises(ValueError, match="pipe"):
+        to_checkpoint(*one(torch.float32), pipe)
+    assert pipe.is_fifo()
