@@ -7,43 +7,42 @@ use fearless_simd::prelude::*;
 use crate::rules::Number;
 
 /// The most lanes of any level.
-pub(crate) const MAX_LANES: usize = 32;
+pub(crate) const MAX_LANES: usize = 16 * VECTORS;
 
-/// Two vectors at a time halve the cost of the branches on options and formats, and overlap the
+const VECTORS: usize = 4;
+
+/// Four vectors at a time share the cost of the branches on options and formats, and overlap the
 /// latency of their roots and divisions.
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes<S: Simd>([S::f32s; 2]);
+pub(crate) struct Lanes<S: Simd>([S::f32s; VECTORS]);
 
 /// As many `u32`, whose arithmetic wraps.
 #[derive(Clone, Copy)]
-pub(crate) struct Words<S: Simd>([S::u32s; 2]);
+pub(crate) struct Words<S: Simd>([S::u32s; VECTORS]);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mask<S: Simd>([S::mask32s; 2]);
+pub(crate) struct Mask<S: Simd>([S::mask32s; VECTORS]);
 
-/// Evaluates an expression for each of the two vectors. A closure might not be inlined, and would
+/// Evaluates an expression for each vector. A closure might not be inlined, and would
 /// then be compiled without the SIMD level.
 macro_rules! each {
     ($i:ident => $value:expr) => {
-        [
-            {
-                let $i = 0;
-                $value
-            },
-            {
-                let $i = 1;
-                $value
-            },
-        ]
+        each!($i in [0, 1, 2, 3] => $value)
+    };
+    ($i:ident in [$($index:literal),+] => $value:expr) => {
+        [$({
+            let $i = $index;
+            $value
+        }),+]
     };
 }
 
 impl<S: Simd> Lanes<S> {
-    pub const LEN: usize = 2 * S::f32s::LEN;
+    pub const LEN: usize = VECTORS * S::f32s::LEN;
 
     #[inline(always)]
     pub fn zero(simd: S) -> Self {
-        Self([S::f32s::splat(simd, 0.0); 2])
+        Self([S::f32s::splat(simd, 0.0); VECTORS])
     }
 
     #[inline(always)]
@@ -51,9 +50,29 @@ impl<S: Simd> Lanes<S> {
         Words(each!(i => self.0[i].to_bits()))
     }
 
+    /// Fills the lanes from f16, where there is an instruction for that.
+    #[inline(always)]
+    pub fn load_f16(simd: S, bytes: &[u8]) -> Option<Self> {
+        Some(Self(
+            each!(i => crate::x86::widen_f16(simd, &bytes[2 * i * S::f32s::LEN..][..2 * S::f32s::LEN])?),
+        ))
+    }
+
+    /// The vectors added up, in a tree: a chain would keep the CPU waiting.
+    #[inline(always)]
+    fn folded(self) -> S::f32s {
+        (self.0[0] + self.0[1]) + (self.0[2] + self.0[3])
+    }
+
     #[inline(always)]
     pub fn sum(self) -> f32 {
-        (self.0[0] + self.0[1]).reduce_sum()
+        self.folded().reduce_sum()
+    }
+
+    /// Only if every lane is below `limit`, and surely if all are below a quarter of it. None is negative.
+    #[inline(always)]
+    pub fn add_up_below(self, limit: f32) -> bool {
+        self.folded().simd_lt(limit).all_true()
     }
 
     #[inline(always)]
@@ -65,7 +84,7 @@ impl<S: Simd> Lanes<S> {
 impl<S: Simd> Words<S> {
     #[inline(always)]
     pub fn splat(simd: S, value: u32) -> Self {
-        Self([S::u32s::splat(simd, value); 2])
+        Self([S::u32s::splat(simd, value); VECTORS])
     }
 
     /// 0, 1, 2 and so on.
@@ -115,15 +134,15 @@ impl<S: Simd> Words<S> {
     /// Fills each lane's upper half from 2-byte entries.
     #[inline(always)]
     pub fn load_halves(simd: S, bytes: &[u8]) -> Self {
-        let (low, high) =
-            S::u16s::splat(simd, 0).interleave(S::u16s::from_bytes(S::u8s::from_slice(simd, bytes)));
-        Self([low.bitcast(), high.bitcast()])
+        let zero = S::u16s::splat(simd, 0);
+        let [(a, b), (c, d)] = each!(i in [0, 1] => zero.interleave(S::u16s::from_bytes(S::u8s::from_slice(simd, &bytes[i * S::u8s::LEN..][..S::u8s::LEN]))));
+        Self([a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()])
     }
 
     #[inline(always)]
     pub fn store_halves(self, bytes: &mut [u8]) {
-        let [low, high]: [S::u16s; 2] = each!(i => self.0[i].bitcast());
-        low.unzip_high(high).to_bytes().store_slice(bytes);
+        let halves: [S::u16s; VECTORS] = each!(i => self.0[i].bitcast());
+        each!(i in [0, 1] => halves[2 * i].unzip_high(halves[2 * i + 1]).to_bytes().store_slice(&mut bytes[i * S::u8s::LEN..][..S::u8s::LEN]));
     }
 
     /// Fills the lanes from signed 1-byte entries.
@@ -137,9 +156,8 @@ impl<S: Simd> Words<S> {
     /// Stores each lane's lowest byte.
     #[inline(always)]
     pub fn store_bytes(self, bytes: &mut [u8]) {
-        let [low, high]: [S::u16s; 2] = each!(i => self.0[i].bitcast());
-        let halves = low.unzip_low(high).to_bytes();
-        bytes.copy_from_slice(&halves.unzip_low(halves).as_slice()[..Lanes::<S>::LEN]);
+        let [a, b, c, d]: [S::u16s; VECTORS] = each!(i => self.0[i].bitcast());
+        a.unzip_low(b).to_bytes().unzip_low(c.unzip_low(d).to_bytes()).store_slice(bytes);
     }
 }
 
@@ -171,13 +189,13 @@ word_operators!(
 impl<S: Simd> Mask<S> {
     #[inline(always)]
     pub fn all(self) -> bool {
-        (self.0[0] & self.0[1]).all_true()
+        (self.0[0] & self.0[1] & self.0[2] & self.0[3]).all_true()
     }
 
     /// A bit for each lane.
     #[inline(always)]
     pub fn bits(self) -> u64 {
-        self.0[0].to_bitmask() | self.0[1].to_bitmask() << S::f32s::LEN
+        each!(i => self.0[i].to_bitmask() << (i * S::f32s::LEN)).iter().sum()
     }
 }
 
@@ -224,7 +242,7 @@ impl<S: Simd> Number for Lanes<S> {
 
     #[inline(always)]
     fn constant(self, value: f64) -> Self {
-        Self([S::f32s::splat(self.0[0].token(), value as f32); 2])
+        Self([S::f32s::splat(self.0[0].token(), value as f32); VECTORS])
     }
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
@@ -260,4 +278,15 @@ impl<S: Simd> Number for Lanes<S> {
 #[inline(always)]
 pub(crate) fn starts<S: Simd>(_: S, len: usize) -> impl Iterator<Item = usize> {
     (0..len).step_by(Lanes::<S>::LEN)
+}
+
+/// `condition`, with a hint to spend registers and moves in favour of the other branch.
+#[inline(always)]
+pub(crate) fn seldom(condition: bool) -> bool {
+    #[cold]
+    fn cold() {}
+    if condition {
+        cold();
+    }
+    condition
 }

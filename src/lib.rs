@@ -71,13 +71,13 @@ mod lanes;
 pub mod minimize;
 mod params;
 mod plan;
-mod prefetch;
 pub mod reference;
 mod report;
 pub mod rules;
 pub mod schedule;
 mod state;
 mod step;
+mod x86;
 
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Footprint, Group, Launch};

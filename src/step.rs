@@ -2,15 +2,13 @@
 
 use crate::Dtype;
 use crate::guard::Verdict;
+use crate::lanes::seldom;
 use crate::plan::{Class, Numbers};
 use crate::rules::{MAX_STATE, Number, Rule, moving_average};
 
 /// 2⁶⁴, from which a square overflows f32, and 2¹²⁸, which f32 rounds to infinity.
 const SQUARE_LIMIT: f64 = (1u128 << 64) as f64;
 const BEYOND_F32: f64 = SQUARE_LIMIT * SQUARE_LIMIT;
-
-/// An element is ordinary while its weighted sizes add up to less than this: 2¹²⁵.
-const RISK_LIMIT: f64 = BEYOND_F32 / 8.0;
 
 /// What is kept for each tensor besides its planes. The GPU's `Counters` is its twin.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -38,8 +36,8 @@ pub(crate) struct Step {
     gradient_limit: f64,
     weight_limit: f64,
     state_limit: f64,
-    /// The weight of a gradient's size in an element's risk.
-    gradient_risk: f64,
+    /// A gradient or weight whose square is below this is sure to be accepted.
+    pub ordinary_square: f32,
     pub stored: [bool; MAX_STATE],
     average_rate: f64,
 }
@@ -60,7 +58,8 @@ impl Step {
         } else {
             BEYOND_F32
         };
-        let finite_below = if layout.gradient == Dtype::F16 { 65_536.0 } else { RISK_LIMIT };
+        let has_f16 = layout.weights == Dtype::F16 || layout.gradient == Dtype::F16;
+        let ordinary = gradient_limit.min(if has_f16 { half::f16::MAX.into() } else { 1e18 });
         Self {
             k: rule.prepare(numbers.lr, counters.steps as f64, &mut counters.saved),
             scale: [coarse, numbers.sign * verdict.scale / coarse],
@@ -71,7 +70,7 @@ impl Step {
             gradient_limit,
             weight_limit: f64::from(layout.weight_limit().next_up()).min(BEYOND_F32),
             state_limit: layout.state_limit().into(),
-            gradient_risk: RISK_LIMIT / gradient_limit.clamp(1.0, finite_below),
+            ordinary_square: (ordinary * ordinary) as f32,
             stored: structure.stored_slots(),
             average_rate: if std::mem::replace(&mut counters.started, true) {
                 numbers.average_rate
@@ -86,7 +85,7 @@ impl Step {
     #[inline(always)]
     pub fn element<R: Rule, N: Number>(&self, rule: &R, x: N, raw: N, state: &mut [N; MAX_STATE]) -> N {
         let mut g = raw * self.scale[1];
-        if self.clamps {
+        if seldom(self.clamps) {
             g = (raw * self.scale[0] * self.scale[1]).clamp(-self.max_value, self.max_value);
         }
         let (x, g) = if self.decoupled {
@@ -95,28 +94,6 @@ impl Step {
             (x, x.mul_add(x.constant(self.weight_decay), g))
         };
         rule.update(self.k, x, g, state)
-    }
-
-    /// Where the element is sure to be accepted, which is nearly everywhere. One sum of sizes, each
-    /// weighted by how near its limit is, carries any NaN or infinity and is cheaper than each test.
-    #[inline(always)]
-    pub fn is_ordinary<N: Number>(
-        &self,
-        weights: Dtype,
-        [before, x]: [N; 2],
-        raw: N,
-        state: &[N; MAX_STATE],
-    ) -> N::Mask {
-        let weight =
-            if weights == Dtype::F16 { (before.abs() + x.abs()) * (RISK_LIMIT / 32_768.0) } else { x.abs() };
-        let mut risk = raw.abs().mul_add(x.constant(self.gradient_risk), weight);
-        #[allow(clippy::needless_range_loop, reason = "a constant count unrolls in the SIMD kernel")]
-        for slot in 0..MAX_STATE {
-            if self.stored[slot] {
-                risk = risk + state[slot].abs();
-            }
-        }
-        risk.less(x.constant(RISK_LIMIT))
     }
 
     /// Whether an element whose weight goes from `before` to `x` takes its step.

@@ -8,7 +8,6 @@ use fearless_simd::{Level, dispatch};
 use super::tensors::Gradient;
 use super::threads;
 use crate::formats::codec;
-use crate::formats::weights::{from_wide, or_non_finite};
 use crate::lanes::{MAX_LANES, starts};
 use crate::{Error, Result};
 
@@ -43,8 +42,7 @@ pub fn accumulate<'a>(sums: &mut [f32], gradient: impl Into<Gradient<'a>>) -> Re
             let whole = sums.len() / MAX_LANES * MAX_LANES;
             let (bytes, rest) = (cast_slice_mut(&mut *sums), &gradient.bytes[whole * dtype.size()..]);
             dispatch!(Level::new(), simd => for at in starts(simd, whole) {
-                let stored = codec::load(simd, dtype.size(), gradient.bytes, at);
-                let g = or_non_finite(dtype, stored, from_wide(dtype, stored));
+                let g = codec::load_values(simd, dtype, gradient.bytes, at);
                 let sum = codec::load(simd, 4, bytes, at).float() + g;
                 codec::store(4, bytes, at, sum.bits());
             });

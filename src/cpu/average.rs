@@ -11,7 +11,6 @@ use super::memory::Memory;
 use super::task::Task;
 use super::tensors::Weights;
 use crate::formats::noise::Noise;
-use crate::formats::weights::{from_wide, or_non_finite};
 use crate::formats::{Layout, Remainder, codec};
 use crate::lanes::starts;
 use crate::plan::Plan;
@@ -27,9 +26,8 @@ impl Kernel for Follow {
     fn run(&self, task: &mut Task<'_>, _: usize) -> u64 {
         let dtype = task.layout.weights;
         dispatch!(Level::new(), simd => for at in starts(simd, task.average.len() / 4) {
-            let stored = codec::load(simd, dtype.size(), task.weights, at);
             let average = codec::load(simd, 4, task.average, at).float();
-            let average = task.step.follow(average, or_non_finite(dtype, stored, from_wide(dtype, stored)));
+            let average = task.step.follow(average, codec::load_values(simd, dtype, task.weights, at));
             codec::store(4, task.average, at, average.bits());
         });
         0

@@ -1,15 +1,16 @@
 //! The loop over a task's elements: decoding, the rule and encoding, all in registers. Only this
 //! loop is compiled for each rule and SIMD level, once for plain f32 and once for all other formats.
+//! Decoding and encoding in passes of their own over a cached block takes a quarter longer.
 
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::{Level, Simd};
 
 use super::task::Task;
 use crate::Dtype;
-use crate::formats::codec::{self, Planes};
+use crate::formats::codec::{self, Planes, each_slot};
 use crate::formats::noise::{Draws, WEIGHT_FIELD};
-use crate::formats::weights::{from_wide, join, or_non_finite, split};
+use crate::formats::weights::{join, or_non_finite, split};
 use crate::formats::{Layout, Remainder};
-use crate::lanes::{Lanes, MAX_LANES};
+use crate::lanes::{Lanes, MAX_LANES, seldom};
 use crate::rules::{MAX_STATE, Number, Rule, Visitor};
 use crate::step::Step;
 
@@ -34,7 +35,16 @@ impl Visitor for Run<'_, '_> {
     type Output = u64;
 
     fn visit<R: Rule>(self, rule: &R) -> u64 {
-        dispatch!(Level::new(), simd => self.steps(simd, rule))
+        let level = Level::new();
+        // SSE4.2 is left out: few CPUs stop there, and each level is a quarter of the build's time.
+        #[cfg(target_arch = "x86_64")]
+        return match (level.as_avx512(), level.as_avx2(), level.as_sse2().expect("x86-64 has SSE2")) {
+            (Some(simd), ..) => self.steps(simd, rule),
+            (_, Some(simd), _) => self.steps(simd, rule),
+            (.., simd) => self.steps(simd, rule),
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        fearless_simd::dispatch!(level, simd => self.steps(simd, rule))
     }
 }
 
@@ -47,8 +57,15 @@ struct Stepped<S: Simd> {
 }
 
 impl Run<'_, '_> {
-    #[inline(always)]
     fn steps<S: Simd, R: Rule>(self, simd: S, rule: &R) -> u64 {
+        simd.vectorize(
+            #[inline(always)]
+            || self.vectorized(simd, rule),
+        )
+    }
+
+    #[inline(always)]
+    fn vectorized<S: Simd, R: Rule>(self, simd: S, rule: &R) -> u64 {
         let (draws, plain) = (self.task.noise.draws(simd), self.task.layout.is_plain());
         let (mut at, mut refused) = (0, 0);
         loop {
@@ -79,6 +96,7 @@ struct Arrays<'a> {
 }
 
 impl<'a> Arrays<'a> {
+    #[inline(always)]
     fn new(task: &'a mut Task<'_>) -> Self {
         Self {
             step: *task.step,
@@ -101,11 +119,20 @@ impl<'a> Arrays<'a> {
         draws: &Draws<S>,
         mut at: usize,
     ) -> Option<Stepped<S>> {
-        let (rule, weights) = (rule.clone(), if PLAIN { Dtype::F32 } else { self.dtypes[0] });
+        let rule = rule.clone();
         while at < self.len {
             let (before, raw, mut state) = self.decode::<_, PLAIN>(simd, at);
             let x = self.step.element(&rule, before, raw, &mut state);
-            if !self.step.is_ordinary(weights, [before, x], raw, &state).all() {
+            // Sums of squares carry any NaN or infinity, and nearly always make the exact tests needless.
+            let (mut tensors, mut slots) = (raw * raw, Lanes::zero(simd));
+            if !PLAIN && self.dtypes[0] == Dtype::F16 && self.kept != Remainder::None {
+                // Joined with its remainder, an f16 that is not finite is only large.
+                tensors = before.mul_add(before, tensors);
+            }
+            each_slot!(slot => if self.step.stored[slot] { slots = state[slot].mul_add(state[slot], slots) });
+            if !(slots.add_up_below(f32::MAX)
+                && x.mul_add(x, tensors).add_up_below(self.step.ordinary_square))
+            {
                 return Some(Stepped { at, x, state });
             }
             self.follow(simd, at, x);
@@ -124,16 +151,12 @@ impl<'a> Arrays<'a> {
     ) -> (Lanes<S>, Lanes<S>, [Lanes<S>; MAX_STATE]) {
         let ((state, remainder), [weights, gradient]) =
             (self.planes.decode::<_, PLAIN>(simd, at), self.dtypes);
-        let x = if PLAIN || weights == Dtype::F32 {
-            codec::load(simd, 4, self.weights, at).float()
+        let x = if PLAIN || self.kept == Remainder::None {
+            codec::load_values(simd, if PLAIN { Dtype::F32 } else { weights }, self.weights, at)
         } else {
             join(weights, codec::load(simd, 2, self.weights, at), remainder)
         };
-        let raw = if PLAIN || gradient == Dtype::F32 {
-            codec::load(simd, 4, self.gradient, at).float()
-        } else {
-            from_wide(gradient, codec::load(simd, 2, self.gradient, at))
-        };
+        let raw = codec::load_values(simd, if PLAIN { Dtype::F32 } else { gradient }, self.gradient, at);
         (x, raw, state)
     }
 
@@ -158,7 +181,7 @@ impl<'a> Arrays<'a> {
 
     #[inline(always)]
     fn follow<S: Simd>(&mut self, simd: S, at: usize, x: Lanes<S>) {
-        if !self.average.is_empty() {
+        if seldom(!self.average.is_empty()) {
             let average = self.step.follow(codec::load(simd, 4, self.average, at).float(), x);
             codec::store(4, self.average, at, average.bits());
         }
@@ -185,11 +208,9 @@ fn store_carefully<S: Simd>(
     let accepted = simd.vectorize(
         #[inline(always)]
         || {
-            let ((before, raw, _), [weights, gradient]) =
-                (arrays.decode::<_, false>(simd, at), arrays.dtypes);
+            let ((before, raw, _), weights) = (arrays.decode::<_, false>(simd, at), arrays.dtypes[0]);
             let before =
                 or_non_finite(weights, codec::load(simd, weights.size(), arrays.weights, at), before);
-            let raw = or_non_finite(gradient, codec::load(simd, gradient.size(), arrays.gradient, at), raw);
             let accepted = arrays.step.accepts([before, x], raw, &state);
             arrays.follow(simd, at, Lanes::select(before, x, accepted));
             arrays.encode::<_, false>(at, x, state, draws);

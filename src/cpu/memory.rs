@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::Report;
 use crate::formats::Layout;
 use crate::plan::Plan;
-use crate::prefetch::CACHE_LINE;
 use crate::step::Counters;
+use crate::x86::CACHE_LINE;
 
 /// A tensor's planes, and then its moving average.
 const ARRAYS: usize = Layout::MAX_PLANES + 1;

@@ -5,15 +5,14 @@ use fearless_simd::{Level, Simd, dispatch};
 
 use super::tensors::Gradient;
 use super::threads;
+use crate::Measurement;
 use crate::formats::codec;
-use crate::formats::weights::from_wide;
 use crate::lanes::{Lanes, MAX_LANES, Words, starts};
 use crate::rules::Number;
-use crate::{Dtype, Measurement};
 
 const TASK_BYTES: usize = 256 * 1024;
 
-/// Each lane adds up 64 or 128 squares of a run, so a sum's error stays near 1e-7.
+/// Each lane adds up at most 256 squares of a run, so a sum's error stays near 1e-7.
 const RUN_BYTES: usize = 8192;
 
 /// Measures each of `gradients`.
@@ -41,13 +40,11 @@ fn quickly<S: Simd>(simd: S, run @ Gradient { dtype, bytes, .. }: Gradient<'_>) 
     let whole = bytes.len() / dtype.size() / MAX_LANES * MAX_LANES;
     let (mut sums, mut seen) = (Lanes::zero(simd), Words::splat(simd, 0));
     for at in starts(simd, whole) {
-        let stored = codec::load(simd, dtype.size(), bytes, at);
-        let g = from_wide(dtype, stored);
-        (sums, seen) = (g.mul_add(g, sums), seen | stored);
+        let g = codec::load_values(simd, dtype, bytes, at);
+        (sums, seen) = (g.mul_add(g, sums), seen | g.bits());
     }
-    let below = if dtype == Dtype::F16 { 2f64.powi(32) } else { 1e36 };
     let sum = f64::from(sums.sum());
-    let sound = sums.less(sums.constant(below)).all() && (sum > 1e-24 || (seen << 1).is_zero().all());
+    let sound = sums.less(sums.constant(1e36)).all() && (sum > 1e-24 || (seen << 1).is_zero().all());
     let rest = exactly(Gradient { bytes: &bytes[whole * dtype.size()..], ..run });
     sound.then_some(Measurement { sum_of_squares: rest.sum_of_squares + sum, ..rest })
 }

@@ -2,16 +2,17 @@
 //! `shaders/formats/codec.wgsl`.
 //!
 //! The branches on formats go the same way all through a tensor, so they cost little, and one
-//! compiled loop serves every format.
+//! compiled loop serves every format. The hints favour packed moments: wider state waits on memory.
 
 use fearless_simd::Simd;
 
 use super::moments::{byte, round_squares, six_bits, squares_mask};
 use super::noise::Draws;
-use super::{Layout, Plane, Remainder};
-use crate::lanes::{Lanes, Words};
-use crate::prefetch::prefetch;
+use super::weights::{from_wide, or_non_finite};
+use super::{Dtype, Layout, Plane, Remainder};
+use crate::lanes::{Lanes, Words, seldom};
 use crate::rules::{MAX_STATE, Number};
+use crate::x86::prefetch;
 
 /// The bits of the mean square: in 2 bytes, and in 3 with a remainder.
 const NARROW: u32 = 10;
@@ -27,6 +28,22 @@ pub fn load<S: Simd>(simd: S, size: usize, bytes: &[u8], at: usize) -> Words<S> 
         Words::load(simd, entries(simd, 4, bytes, at))
     } else {
         Words::load_halves(simd, entries(simd, 2, bytes, at))
+    }
+}
+
+/// The numbers from `at` on.
+#[inline(always)]
+pub fn load_values<S: Simd>(simd: S, dtype: Dtype, bytes: &[u8], at: usize) -> Lanes<S> {
+    match dtype {
+        Dtype::F32 => load(simd, 4, bytes, at).float(),
+        Dtype::Bf16 => load(simd, 2, bytes, at).float(),
+        Dtype::F16 => match Lanes::load_f16(simd, entries(simd, 2, bytes, at)) {
+            Some(values) => values,
+            None => {
+                let stored = load(simd, 2, bytes, at);
+                or_non_finite(dtype, stored, from_wide(dtype, stored))
+            }
+        },
     }
 }
 
@@ -48,8 +65,8 @@ fn entries<S: Simd>(simd: S, size: usize, bytes: &[u8], at: usize) -> &[u8] {
 
 /// Some CPUs slow down a hundredfold on subnormals, which a decaying value would reach and never leave.
 #[inline(always)]
-fn flushed<S: Simd>(value: Lanes<S>) -> Lanes<S> {
-    Lanes::select(value, value.constant(0.0), value.abs().less(value.constant(f32::MIN_POSITIVE.into())))
+fn flushed<S: Simd>(value: Lanes<S>, size: Lanes<S>) -> Lanes<S> {
+    Lanes::select(value.constant(0.0), value, value.constant(f32::MIN_POSITIVE.next_down().into()).less(size))
 }
 
 /// The planes of a run of elements, by what they hold. Those that a layout lacks are empty.
@@ -79,6 +96,8 @@ macro_rules! each_slot {
         $body;
     }};
 }
+
+pub(crate) use each_slot;
 
 impl<'a> Planes<'a> {
     /// `planes` are in the layout's order.
@@ -125,18 +144,21 @@ impl<'a> Planes<'a> {
                 squares = (packed << (15 - NARROW)) & squares_mask(NARROW);
                 mean = six_bits::decode(packed.signed_shr(16 + NARROW), squares);
             }
-            state = match mean_slot {
-                0 => [mean, squares.float(), zero, zero],
-                1 => [zero, mean, squares.float(), zero],
-                _ => [zero, zero, mean, squares.float()],
-            };
+            state = [mean, squares.float(), zero, zero];
+            if seldom(mean_slot != 0) {
+                state = if mean_slot == 1 {
+                    [zero, state[0], state[1], zero]
+                } else {
+                    [zero, zero, state[0], state[1]]
+                };
+            }
         }
-        if PLAIN || self.sizes != [0; MAX_STATE] {
+        if PLAIN || seldom(self.sizes != [0; MAX_STATE]) {
             each_slot!(slot => if self.sizes[slot] != 0 {
                 state[slot] = load(simd, if PLAIN { 4 } else { self.sizes[slot].into() }, self.slots[slot], at).float();
             });
         }
-        if !PLAIN && self.kept == Remainder::Whole {
+        if !PLAIN && seldom(self.kept == Remainder::Whole) {
             remainder = load(simd, 2, self.remainders, at).signed_shr(16);
         }
         (state, remainder)
@@ -151,9 +173,9 @@ impl<'a> Planes<'a> {
         remainder: Words<S>,
         draws: &Draws<S>,
     ) {
-        if PLAIN || self.sizes != [0; MAX_STATE] {
+        if PLAIN || seldom(self.sizes != [0; MAX_STATE]) {
             each_slot!(slot => if self.sizes[slot] != 0 {
-                let bits = flushed(state[slot]).bits();
+                let bits = flushed(state[slot], state[slot].abs()).bits();
                 if PLAIN || self.sizes[slot] == 4 {
                     store(4, self.slots[slot], at, bits);
                 } else {
@@ -161,17 +183,16 @@ impl<'a> Planes<'a> {
                 }
             });
         }
-        if !PLAIN && self.kept == Remainder::Whole {
+        if !PLAIN && seldom(self.kept == Remainder::Whole) {
             store(2, self.remainders, at, remainder);
         }
         if !PLAIN && let Some(mean_slot) = self.mean_slot {
-            let (mean, squares, field) = match mean_slot {
-                0 => (state[0], state[1], 0),
-                1 => (state[1], state[2], 1),
-                _ => (state[2], state[3], 2),
-            };
+            let ([mut mean, mut squares, ..], field) = (state, usize::from(mean_slot));
+            if seldom(mean_slot != 0) {
+                (mean, squares) = if mean_slot == 1 { (state[1], state[2]) } else { (state[2], state[3]) };
+            }
             let (squares, mean_noise, noise) =
-                (flushed(squares), draws.at(field, at), draws.at(field + 1, at));
+                (flushed(squares, squares), draws.at(field, at), draws.at(field + 1, at));
             if self.kept == Remainder::Packed {
                 let squares = round_squares(WIDE, squares, noise);
                 let ratio = byte::encode(mean, squares, mean_noise);

@@ -1,4 +1,4 @@
-use super::{Declaration, Kind, MAX_STATE, Number, Rule, bias_correction, moving_average};
+use super::{Declaration, Kind, MAX_STATE, Number, Rule, Visitor, bias_correction, moving_average};
 
 rule_options! {
     /// Adam: momentum over RMSProp, with both averages corrected for their start at 0.
@@ -133,5 +133,9 @@ impl Rule for AdamW {
     #[inline(always)]
     fn update<N: Number>(&self, k: [f64; 4], x: N, g: N, state: &mut [N; MAX_STATE]) -> N {
         self.adam().update(k, x, g, state)
+    }
+
+    fn visit<V: Visitor>(&self, visitor: V) -> V::Output {
+        visitor.visit(&self.adam())
     }
 }
