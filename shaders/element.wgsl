@@ -22,12 +22,12 @@ fn step_element(record: Record, i: u32, scaled: f32) -> Stepped {
     } else {
         g += x * record.weight_decay;
     }
-    var state = to_state(decode_state(i));
+    var state = fusestep_state(decode_state(i));
     x = update(record.hyper, record.k, x, g, &state);
     encode_weight(i, x);
-    encode_state(i, from_state(state));
+    encode_state(i, fusestep_slots(state));
     skip_noise(1u);
-    return Stepped(x, from_state(state));
+    return Stepped(x, fusestep_slots(state));
 }
 
 var<private> risk: f32;

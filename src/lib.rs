@@ -42,9 +42,10 @@
 //! | Give tensors their own hyperparameters | [`Config::group`] |
 //! | Change the learning rate | [`Config::lr_factor`] and [`schedule`] |
 //! | Clip, scale the loss, skip overflows | [`Guard`] |
-//! | Average the weights | [`Config::average`] |
+//! | Sum micro-batches | [`Accumulator`] |
+//! | Average the weights, and evaluate that | [`Config::average`] and [`Optimizer::swap_in_average`] |
 //! | Save memory and time | [`Dtype::Bf16`] and [`StateFormat`] |
-//! | See norms and counts without a stall | [`Optimizer::report`] |
+//! | See norms and counts without a stall | [`Optimizer::report`] and [`Optimizer::gradient_norms`] |
 //! | Read or write state | [`State`] |
 //! | Add a method | [`Rule`] |
 //!

@@ -19,7 +19,7 @@ pub struct ParamId {
 impl ParamId {
     /// A hash of a set of ids, in any order.
     pub(crate) fn key(ids: &[Self]) -> u64 {
-        ids.iter().map(|id| mix(id.serial)).fold(0, u64::wrapping_add)
+        ids.iter().map(|id| mix(id.index as u64)).fold(0, u64::wrapping_add)
     }
 }
 

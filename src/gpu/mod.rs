@@ -12,6 +12,7 @@ mod guard;
 mod kernels;
 mod layouts;
 mod loss;
+mod names;
 mod norm;
 mod optimizer;
 mod overlaps;

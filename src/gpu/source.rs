@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use super::arena::{Row, Tiling};
+use super::names;
 use crate::formats::{Layout, Plane};
 use crate::plan::{Class, Plan};
 use crate::rules::{Field, MAX_STATE, Structure};
@@ -157,17 +158,17 @@ pub(super) fn tensor_norms(workgroup_size: u32) -> String {
 }
 
 pub(super) fn prepare(Subject { class: Class { structure, layout }, averaged, .. }: &Subject) -> String {
-    let mut text = rule(structure) + files!("prepare");
+    let mut text = files!("prepare").to_owned();
     emit!(text, "const AVERAGED = {averaged};");
     emit!(text, "const SQUARES_GRADIENT = {};", structure.squares_gradient());
     emit!(text, "const F16_GRADIENT = {};", layout.gradient == Dtype::F16);
-    text
+    with_rule(structure, &text)
 }
 
 /// Without `written_out`, every unit takes the careful loop over its elements.
 pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, written_out: bool) -> String {
     let Subject { class, tiling, averaged } = subject;
-    let over_units = |own: &str| rule(&class.structure) + files!("units") + own;
+    let over_units = |own: &str| files!("units").to_owned() + own;
     let mut text = match variant.pass {
         Pass::Norm => files!("ledger", "formats/weights", "reduce", "norm").to_owned(),
         Pass::Step { clamps } => {
@@ -184,20 +185,21 @@ pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, writte
     emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, STATE_WORD + tiling.words() + 8);
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant);
-    if variant.pass != Pass::Norm {
-        formats(&mut text, class, tiling);
-        state(&mut text, tiling, matches!(variant.pass, Pass::Step { .. }), *averaged);
+    if variant.pass == Pass::Norm {
+        return text;
     }
-    text
+    formats(&mut text, class, tiling);
+    state(&mut text, tiling, matches!(variant.pass, Pass::Step { .. }), *averaged);
+    with_rule(&class.structure, &text)
 }
 
 /// The rule's own WGSL comes first, so that the compiler's line numbers are those of its file.
-fn rule(structure: &Structure) -> String {
+fn with_rule(structure: &Structure, kernel: &str) -> String {
     let mut text = format!("{}\n", structure.wgsl);
-    if !defines(structure.wgsl, "prepare") {
+    if !names::declared(structure.wgsl).contains(&"prepare") {
         text += files!("rules/default_prepare");
     }
-    text += files!("rules/prelude", "scramble", "formats/noise", "formats/weights", "ledger", "record");
+    text += files!("rules/prelude");
     for (name, on) in &structure.flags {
         emit!(text, "const {name} = {on};");
     }
@@ -213,19 +215,12 @@ fn rule(structure: &Structure) -> String {
         })
         .collect();
     emit!(text, "struct State {{ {}: f32 }}", slots.join(": f32, "));
-    emit!(text, "fn to_state(v: vec4f) -> State {{ return State(v.x, v.y, v.z, v.w); }}");
-    emit!(text, "fn from_state(s: State) -> vec4f {{ return vec4f(s.{}); }}", slots.join(", s."));
-    text
-}
-
-/// Whether `wgsl` has a function called `name`, outside line comments.
-fn defines(wgsl: &str, name: &str) -> bool {
-    let code = wgsl.lines().filter_map(|line| line.split("//").next());
-    let words: Vec<_> = code
-        .flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'))
-        .filter(|word| !word.is_empty())
-        .collect();
-    words.windows(2).any(|pair| pair == ["fn", name])
+    emit!(text, "fn fusestep_state(v: vec4f) -> State {{ return State(v.x, v.y, v.z, v.w); }}");
+    emit!(text, "fn fusestep_slots(s: State) -> vec4f {{ return vec4f(s.{}); }}", slots.join(", s."));
+    let internal =
+        files!("scramble", "formats/noise", "formats/weights", "ledger", "record").to_owned() + kernel;
+    let internal = names::apart_from(&text, &internal);
+    text + &internal
 }
 
 /// All windows are writable: wgpu refuses one buffer as both read-only and writable in a dispatch.

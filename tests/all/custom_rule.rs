@@ -13,7 +13,7 @@ struct Summing {
     source: usize,
 }
 
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     "// fn prepare is not needed.
     fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - k.x * s.sum; }",
     "fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - k.x * s.sum * 1.001; }",
@@ -26,6 +26,9 @@ const SOURCES: [&str; 6] = [
     }",
     "fn apply() {}",
     "fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += g; return x - 0.1 * s.sum; }",
+    "const STEP = 1.0; var<private> noise: f32; struct Record { field: f32 }
+    fn split(value: f32) -> f32 { return Record(value).field * STEP + noise; }
+    fn update(h: Hyper, k: vec4f, x: f32, g: f32, s: ptr<function, State>) -> f32 { s.sum += split(g); return x - k.x * s.sum; }",
 ];
 
 impl Rule for Summing {
@@ -51,6 +54,13 @@ fn one_wgsl_function_gets_every_format_and_checkpoints() {
     saved.step(&[1.0]).rig.checkpoint().unwrap().write(&mut file).unwrap();
     loaded.rig.checkpoint().unwrap().read(file).unwrap();
     assert_close(&loaded.step(&[1.0]).x(), &[0.7], 1e-6);
+}
+
+#[test]
+fn a_rule_may_use_the_names_that_the_kernels_use() {
+    let config = fusestep::Config::new(Summing { source: 6 }).state(fusestep::StateFormat::Compact);
+    let mut one = One::with(Place::Gpu(gpu()), config, 9, fusestep::Dtype::Bf16, None);
+    assert_close(&one.steps(2, &[1.0]).x(), &[0.7; 9], 1e-6);
 }
 
 #[test]
