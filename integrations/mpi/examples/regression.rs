@@ -38,7 +38,7 @@ fn main() {
             adam.load(path)?;
         }
 
-        let done = adam.report()?.steps_taken;
+        let done = adam.next_step()?;
         for step in done + 1..=done + options.steps {
             let seed = step * job.ranks() as u64 + job.rank() as u64;
             let (loss, slopes_gradient, bias_gradient) =

@@ -1,6 +1,3 @@
-use std::fs::File;
-use std::path::Path;
-
 use fusestep::cpu::{Gradient, Guard, Optimizer, Part, Weights};
 use fusestep::{Checkpoint, Config, GuardConfig, Measurement, Params, Report, Result, Rule, State};
 
@@ -16,15 +13,6 @@ pub(super) struct CpuShard<R> {
 impl<R: Rule> CpuShard<R> {
     pub fn new(config: Config<R>, guard: GuardConfig, params: &Params) -> Result<Self> {
         Ok(Self { guard: Guard::new(guard)?, optimizer: Optimizer::new(config, params)? })
-    }
-
-    fn checkpoint<'a>(&'a mut self, replicas: &'a mut [Replica], with_guard: bool) -> Result<Checkpoint<'a>> {
-        let weights = replicas
-            .iter_mut()
-            .map(|replica| Ok((replica.id, Weights::from_bytes(replica.dtype, replica.shard_mut().0)?)));
-        let state = self.optimizer.state_with_weights(weights.collect::<Result<Vec<_>>>()?)?;
-        let checkpoint = Checkpoint::new(state);
-        Ok(if with_guard { checkpoint.guard(self.guard.state()) } else { checkpoint })
     }
 }
 
@@ -71,11 +59,16 @@ impl<R: Rule> Shard<R> for CpuShard<R> {
         }
     }
 
-    fn save(&mut self, replicas: &mut [Replica], with_guard: bool, path: &Path) -> Result<()> {
-        self.checkpoint(replicas, with_guard)?.save(path)
+    fn checkpoint<'a>(&'a mut self, replicas: &'a mut [Replica], with_guard: bool) -> Result<Checkpoint<'a>> {
+        let weights = replicas
+            .iter_mut()
+            .map(|replica| Ok((replica.id, Weights::from_bytes(replica.dtype, replica.shard_mut().0)?)));
+        let state = self.optimizer.state_with_weights(weights.collect::<Result<Vec<_>>>()?)?;
+        let checkpoint = Checkpoint::new(state);
+        Ok(if with_guard { checkpoint.guard(self.guard.state()) } else { checkpoint })
     }
 
-    fn load(&mut self, replicas: &mut [Replica], with_guard: bool, file: File) -> Result<()> {
-        self.checkpoint(replicas, with_guard)?.read(file)
+    fn publish(&self, _: &mut [Replica]) -> Result<()> {
+        Ok(())
     }
 }

@@ -1,6 +1,4 @@
 use std::collections::HashMap;
-use std::fs::File;
-use std::path::Path;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use fusestep::{
@@ -47,12 +45,6 @@ impl<R: Rule> GpuShard<R> {
         let bound: Vec<_> = params.ids().collect();
         let binding = bind(&optimizer, &tensors, &bound)?;
         Ok(Self { gpu, optimizer, guard, tensors, binding, bound })
-    }
-
-    fn checkpoint(&mut self, with_guard: bool) -> Result<Checkpoint<'_>> {
-        let weights = self.tensors.iter().map(|(id, resident)| (*id, &resident.weights));
-        let checkpoint = Checkpoint::new(self.optimizer.state_with_weights(self.gpu.queue(), weights)?);
-        Ok(if with_guard { checkpoint.guard(self.guard.state(self.gpu.queue())) } else { checkpoint })
     }
 
     fn download_weights(&self, replica: &mut Replica) -> Result<()> {
@@ -107,12 +99,13 @@ impl<R: Rule> Shard<R> for GpuShard<R> {
         replicas.iter_mut().try_for_each(|replica| self.download_weights(replica))
     }
 
-    fn save(&mut self, _: &mut [Replica], with_guard: bool, path: &Path) -> Result<()> {
-        self.checkpoint(with_guard)?.save(path)
+    fn checkpoint<'a>(&'a mut self, _: &'a mut [Replica], with_guard: bool) -> Result<Checkpoint<'a>> {
+        let weights = self.tensors.iter().map(|(id, resident)| (*id, &resident.weights));
+        let checkpoint = Checkpoint::new(self.optimizer.state_with_weights(self.gpu.queue(), weights)?);
+        Ok(if with_guard { checkpoint.guard(self.guard.state(self.gpu.queue())) } else { checkpoint })
     }
 
-    fn load(&mut self, replicas: &mut [Replica], with_guard: bool, file: File) -> Result<()> {
-        self.checkpoint(with_guard)?.read(file)?;
+    fn publish(&self, replicas: &mut [Replica]) -> Result<()> {
         replicas.iter_mut().try_for_each(|replica| self.download_weights(replica))
     }
 }

@@ -3,10 +3,7 @@
 mod cpu;
 mod gpu;
 
-use std::fs::File;
-use std::path::Path;
-
-use fusestep::{Config, Gpu, GuardConfig, Measurement, Params, Report, Result, Rule, State};
+use fusestep::{Checkpoint, Config, Gpu, GuardConfig, Measurement, Params, Report, Result, Rule, State};
 
 use crate::model::Replica;
 
@@ -38,9 +35,9 @@ pub(crate) trait Shard<R> {
     /// Takes the step that was prepared, and leaves the shard's new weights in `replicas`.
     fn step(&mut self, replicas: &mut [&mut Replica], total: Option<Measurement>) -> Result<()>;
 
-    fn save(&mut self, replicas: &mut [Replica], with_guard: bool, path: &Path) -> Result<()>;
-    /// Leaves the shard's loaded weights in `replicas`.
-    fn load(&mut self, replicas: &mut [Replica], with_guard: bool, file: File) -> Result<()>;
+    fn checkpoint<'a>(&'a mut self, replicas: &'a mut [Replica], with_guard: bool) -> Result<Checkpoint<'a>>;
+    /// Leaves the shard's weights in `replicas`, after a load.
+    fn publish(&self, replicas: &mut [Replica]) -> Result<()>;
 }
 
 pub(crate) fn new<R: Rule>(

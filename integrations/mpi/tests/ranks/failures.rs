@@ -9,7 +9,7 @@ use fusestep::{Config, Rule, Sgd};
 use fusestep_mpi::{Error, Place};
 use serde::{Deserialize, Serialize};
 
-use crate::fixture::{GUARD, Plain, Sharded, nadam};
+use crate::fixture::{Plain, Sharded, guard, nadam};
 use crate::launch::Jobs;
 
 /// What happens to this process when its rule is next stepped or saved.
@@ -44,7 +44,7 @@ fn assert_ends_and_keeps_the_checkpoint(jobs: &Jobs, ranks: usize, scene: &str, 
 fn a_rank_that_stops_in_any_way_ends_the_job() {
     let config = |_: &[_]| Config::new(Faulty(Sgd::default()));
     let jobs = Jobs::new(|job, scene, path| {
-        let mut sharded = Sharded::new(job, config, GUARD, Place::Cpu)?;
+        let mut sharded = Sharded::new(job, config, guard(), Place::Cpu)?;
         sharded.optimizer.load(path)?;
         sharded.train(1..2)?;
         let (fault, call) = scene.split_once(" in ").unwrap();
@@ -61,7 +61,7 @@ fn a_rank_that_stops_in_any_way_ends_the_job() {
         }
         Ok(sharded.optimizer.save(path)?)
     });
-    Plain::new(config, GUARD).train(0..1).save(&jobs.checkpoint());
+    Plain::new(config, guard()).train(0..1).save(&jobs.checkpoint());
     for (ranks, scene, cause) in [
         (3, "error in step", "rank 2 ends the job: the data ran out"),
         (2, "return in step", "rank 1 is finishing while rank 0 is taking a step"),
@@ -75,16 +75,16 @@ fn a_rank_that_stops_in_any_way_ends_the_job() {
     }
     // Shards that the killed job left do not get in the way.
     jobs.succeed(2, "nothing in save");
-    assert_eq!(Plain::new(config, GUARD).load(&jobs.checkpoint()).optimizer.report().steps_taken, 2);
+    assert_eq!(Plain::new(config, guard()).load(&jobs.checkpoint()).optimizer.report().steps_taken, 2);
 }
 
 #[test]
 fn a_shard_that_cannot_be_written_ends_the_job() {
     let jobs = Jobs::new(|job, _, path| {
-        let mut sharded = Sharded::new(job, nadam, GUARD, Place::Cpu)?;
+        let mut sharded = Sharded::new(job, nadam, guard(), Place::Cpu)?;
         Ok(sharded.optimizer.save(path)?)
     });
-    Plain::new(nadam, GUARD).train(0..1).save(&jobs.checkpoint());
+    Plain::new(nadam, guard()).train(0..1).save(&jobs.checkpoint());
     fs::create_dir(jobs.checkpoint().with_extension("safetensors.shard-1")).unwrap();
     assert_ends_and_keeps_the_checkpoint(&jobs, 3, "cpu", "run.safetensors.shard-1");
 }
@@ -93,7 +93,7 @@ fn a_shard_that_cannot_be_written_ends_the_job() {
 fn a_lost_device_ends_the_job() {
     let jobs = Jobs::new(|job, scene, path| {
         let gpu = job.gpu()?;
-        let mut sharded = Sharded::new(job, nadam, GUARD, gpu.clone().into())?;
+        let mut sharded = Sharded::new(job, nadam, guard(), gpu.clone().into())?;
         sharded.train(0..2)?;
         if job.rank() == 1 {
             gpu.device().destroy();
@@ -103,7 +103,7 @@ fn a_lost_device_ends_the_job() {
         }
         Ok(sharded.optimizer.save(path)?)
     });
-    Plain::new(nadam, GUARD).train(0..1).save(&jobs.checkpoint());
+    Plain::new(nadam, guard()).train(0..1).save(&jobs.checkpoint());
     assert_ends_and_keeps_the_checkpoint(&jobs, 2, "step", "GPU device");
     assert_ends_and_keeps_the_checkpoint(&jobs, 2, "save", "GPU device");
 }
@@ -111,20 +111,19 @@ fn a_lost_device_ends_the_job() {
 #[test]
 fn shards_that_no_longer_fit_together_are_not_saved() {
     let jobs = Jobs::new(|job, _, path| {
-        // The same relative path names a damaged file on one rank, as on a machine's own disk.
+        // The same relative path names another file on each rank, as on a machine's own disk.
         let folder = tempfile::tempdir()?;
-        let bytes = fs::read(path)?;
-        fs::write(folder.path().join("copy"), &bytes[..bytes.len() - job.rank()])?;
+        Plain::new(nadam, guard()).train(0..1 + job.rank()).save(&folder.path().join("copy"));
         std::env::set_current_dir(folder.path())?;
 
-        let mut sharded = Sharded::new(job, nadam, GUARD, Place::Cpu)?;
-        assert!(sharded.optimizer.load("copy").unwrap_err().to_string().contains("truncated"));
+        let mut sharded = Sharded::new(job, nadam, guard(), Place::Cpu)?;
+        assert!(matches!(sharded.optimizer.load("copy"), Err(Error::Disagreement(_))));
         assert!(matches!(sharded.optimizer.save(path), Err(Error::Torn)));
         assert!(matches!(sharded.step(1), Err(Error::Torn)));
         sharded.optimizer.load(path)?;
         sharded.train(1..2)?;
-        sharded.assert_matches(Plain::new(nadam, GUARD).train(0..2))
+        sharded.assert_matches(Plain::new(nadam, guard()).train(0..2))
     });
-    Plain::new(nadam, GUARD).train(0..1).save(&jobs.checkpoint());
+    Plain::new(nadam, guard()).train(0..1).save(&jobs.checkpoint());
     jobs.succeed(2, "cpu");
 }

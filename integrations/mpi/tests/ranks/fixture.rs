@@ -28,12 +28,10 @@ pub const OVERFLOW_STEP: usize = 2;
 const PARTIAL_STEP: usize = 4;
 
 /// Clips the odd steps, whose gradients are the larger, and changes its loss scale both ways.
-pub const GUARD: Option<GuardConfig> = Some(GuardConfig {
-    loss_scale: LossScale::Dynamic { initial: 2.0, growth: 2.0, backoff: 0.5, interval: 3 },
-    multiplier: 1.0,
-    max_norm: Some(300.0),
-    max_value: None,
-});
+pub fn guard() -> Option<GuardConfig> {
+    let loss_scale = LossScale::Dynamic { initial: 2.0, growth: 2.0, backoff: 0.5, interval: 3 };
+    Some(GuardConfig { loss_scale, ..GuardConfig::clip_norm(300.0) })
+}
 
 /// NAdam keeps a scalar for each tensor, which ranks with an empty shard must advance too.
 pub fn nadam(ids: &[ParamId]) -> Config<NAdam> {

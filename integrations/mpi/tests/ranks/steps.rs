@@ -1,7 +1,7 @@
 use fusestep::{AdamW, Config, GuardConfig, ParamId, Params, Rule, Sgd, StateFormat};
 use fusestep_mpi::{Job, Model, Place};
 
-use crate::fixture::{GUARD, OVERFLOW_STEP, Plain, Sharded, nadam, place};
+use crate::fixture::{OVERFLOW_STEP, Plain, Sharded, guard, nadam, place};
 use crate::launch::{Jobs, Outcome};
 
 fn follow_one_process<R: Rule>(
@@ -27,9 +27,9 @@ fn ranks_follow_one_process_through_clipped_and_skipped_steps() {
     let jobs = Jobs::new(|job, scene, _| {
         // Unlike Adam's, SGD's steps show the scale of the gradient.
         let sgd = |_: &[_]| Config::new(Sgd { lr: 0.1, momentum: 0.9, ..Default::default() });
-        follow_one_process(job, place(job, scene)?, sgd, GUARD)?;
+        follow_one_process(job, place(job, scene)?, sgd, guard())?;
         follow_one_process(job, place(job, scene)?, sgd, None)?;
-        follow_one_process(job, place(job, scene)?, nadam, GUARD)
+        follow_one_process(job, place(job, scene)?, nadam, guard())
     });
     for ranks in 1..=3 {
         jobs.succeed(ranks, "cpu");
