@@ -1,8 +1,10 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::GradientsParams;
+use fusestep::checkpoint::{Matching, Unmatched};
 use fusestep::{Checkpoint, Report};
 
 use crate::fusion::Fusion;
@@ -25,7 +27,7 @@ impl Optimizer {
     ///
     /// `lr` is a number, or what a `ModuleLrScheduler` gives. Clones and views of the weights keep
     /// their values: weights that have one are copied first, and the rest are written in place.
-    /// Refused input leaves the model and the state as they were.
+    /// A step that is refused or fails leaves the model and the state as they were.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
@@ -34,14 +36,24 @@ impl Optimizer {
     ) -> Result<Copies> {
         let Gathered { updates, weights, gradients } = self.parameters.gather(model, grads)?;
         let Some(fusion) = weights.first().map(Fusion::of) else { return Ok(Copies::default()) };
-        // Gradients go first, so that a backward pass that failed leaves the model whole.
-        let gradients = fusion.take(gradients)?;
+        // The weights are taken while the model still has them, so that any failure can put them back.
+        let mut gradients = fusion.take(gradients.into_iter().chain(weights.iter().cloned()).collect())?;
+        let mut taken = gradients.split_off(weights.len());
 
         swap::vacate(model, &updates, self.parameters.device());
-        let mut weights = fusion.take(weights)?;
-        let result = self.stepper.step(&lr.into(), &updates, &mut weights, gradients);
-        swap::refill(model, &updates, fusion.give(weights));
-        result
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            // This makes the fusion layer let go of those that nothing else refers to.
+            drop(fusion.take(weights)?);
+            self.stepper.step(&lr.into(), &updates, &mut taken, gradients)
+        }));
+        swap::refill(model, &updates, fusion.give(taken));
+        result.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// The number of the run's next step, from 0, counting those that were skipped: where a loop and
+    /// its schedule go on after a load. It waits for the GPU.
+    pub fn next_step(&mut self) -> Result<u64> {
+        self.stepper.next_step()
     }
 
     /// Step counts, the last gradient norm and the non-finite gradients. It waits for the GPU.
@@ -57,6 +69,12 @@ impl Optimizer {
     /// Restores what an optimizer with the same paths, groups and rules [saved](Self::save).
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.checkpoint().load(path)
+    }
+
+    /// Restores [what matches](Checkpoint::read_matching_async), by path, in the file of a model or an
+    /// optimizer that has changed since.
+    pub fn load_matching(&mut self, path: impl AsRef<Path>, matching: &Matching<'_>) -> Result<Unmatched> {
+        self.checkpoint().load_matching(path, matching)
     }
 
     /// What [`save`](Self::save) and [`load`](Self::load) act on, for other sinks and sources.

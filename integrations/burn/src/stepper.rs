@@ -24,6 +24,8 @@ pub(crate) trait Stepper: Send {
 
     fn report(&self) -> Result<Report>;
 
+    fn next_step(&mut self) -> Result<u64>;
+
     fn checkpoint(&mut self) -> Checkpoint<'_>;
 }
 
@@ -95,6 +97,10 @@ impl<R: Rule> Stepper for RuleStepper<R> {
         let report = self.optimizer.report(&mut encoder)?;
         self.queue.submit([encoder.finish()]);
         report.wait()
+    }
+
+    fn next_step(&mut self) -> Result<u64> {
+        self.optimizer.state(&self.queue).next_step()
     }
 
     fn checkpoint(&mut self) -> Checkpoint<'_> {

@@ -1,5 +1,6 @@
 use burn::module::{Module, ParamGroup};
 use fusestep_burn::OptimizerConfig;
+use fusestep_burn::fusestep::checkpoint::{Item, Matching};
 use fusestep_burn::fusestep::{AdamW, StateFormat};
 
 use crate::support::*;
@@ -38,4 +39,24 @@ fn another_models_checkpoint_is_refused_by_path() {
     plain_sgd(&Net::new(0)).save(&file).unwrap();
     let error = plain_sgd(&Net::new(0).hidden).load(&file).unwrap_err().to_string();
     assert!(error.contains("`hidden.weight`"), "{error}");
+}
+
+#[test]
+fn a_layer_goes_on_alone_under_other_paths() {
+    let (file, config) = (empty_folder("layer").join("state.safetensors"), OptimizerConfig::new(adamw()));
+    let mut model = Net::new(0);
+    let mut optimizer = config.init(&GPU, &model).unwrap();
+    model.train_on(&mut optimizer, 0..4);
+    optimizer.save(&file).unwrap();
+
+    let mut layer = model.hidden.clone();
+    let mut alone = config.init(&GPU, &layer).unwrap();
+    let unmatched =
+        alone.load_matching(&file, &Matching::new().rename(|path| path.replace("hidden.", ""))).unwrap();
+    assert_eq!(unmatched.left_over, ["output.bias", "output.weight"].map(|path| Item::Tensor(path.into())));
+    assert_eq!((unmatched.missing.len(), alone.next_step().unwrap()), (0, 4));
+    let [ours, theirs] = [(); 2].map(|()| gradient_of(&layer.weight, tensor([5, 7], 1)));
+    alone.step(RATE, &mut layer, ours).unwrap();
+    optimizer.step(RATE, &mut model, theirs).unwrap();
+    assert_eq!(weights(&layer), weights(&model.hidden));
 }

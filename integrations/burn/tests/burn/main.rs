@@ -3,6 +3,7 @@
 mod against_burn;
 mod aliases;
 mod checkpoints;
+mod failures;
 mod layouts;
 mod learner;
 mod refusals;

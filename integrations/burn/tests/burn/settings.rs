@@ -47,7 +47,9 @@ fn compact_state_follows_full_state() {
         weights(&model)
     });
     assert_ne!(compact, full);
-    assert_close(&compact, &full, 0.02);
+    let norm = |values: Vec<f32>| values.iter().map(|value| value * value).sum::<f32>().sqrt();
+    let error = norm(minus(&compact, &full)) / norm(minus(&full, &weights(&Net::new(0))));
+    assert!(error < 0.1, "{error} of the distance travelled");
 }
 
 #[test]
