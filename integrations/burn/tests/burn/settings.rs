@@ -49,7 +49,8 @@ fn compact_state_follows_full_state() {
     assert_ne!(compact, full);
     let norm = |values: Vec<f32>| values.iter().map(|value| value * value).sum::<f32>().sqrt();
     let error = norm(minus(&compact, &full)) / norm(minus(&full, &weights(&Net::new(0))));
-    assert!(error < 0.1, "{error} of the distance travelled");
+    // The update error that docs/formats.md gives for this format.
+    assert!(error < 0.19, "{error} of the distance travelled");
 }
 
 #[test]
