@@ -4,15 +4,29 @@ import json
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Row = dict[str, Any]
 
+# The seconds after which one row, or one of PyTorch's modes, is taken to hang.
+PATIENCE = 180
+
 
 class Failure(Exception):
     """A part of the benchmark did not run. The rest can go on."""
+
+
+def next_line(process: subprocess.Popen[str], seconds: float) -> str:
+    """Empty at the end, and if the process prints none in time and is killed."""
+    watchdog = threading.Timer(seconds, process.kill)
+    watchdog.start()
+    try:
+        return process.stdout.readline() if process.stdout else ""
+    finally:
+        watchdog.cancel()
 
 
 @dataclass(frozen=True)
@@ -29,7 +43,8 @@ class Command:
             with subprocess.Popen(
                 command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
             ) as process:
-                yield from process.stdout or ()
+                while line := next_line(process, PATIENCE if arguments[0] == "bench" else 10 * PATIENCE):
+                    yield line
             if process.returncode:
                 errors.seek(0)
                 cause = " ".join(errors.read().split())[-2000:]

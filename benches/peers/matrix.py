@@ -21,6 +21,12 @@ SHORT_CHECK = ["--only", "AdamW,", "--only", "tensors", "--only", "overflow"]
 MARKER = "<!-- matrix -->"
 
 
+def count(text: str) -> int:
+    """A number such as 4096 or 64M, where K, M and G are powers of 1,024."""
+    digits = text.upper().rstrip("KMG")
+    return int(float(digits) * 1024 ** ["", "K", "M", "G"].index(text.upper()[len(digits) :]))
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary", help="a built fusestep")
@@ -34,15 +40,17 @@ def parse() -> argparse.Namespace:
         help="default: both, but beside CUDA --quick leaves the CPU",
     )
     parser.add_argument("--adapter", help="as for fusestep; default: PyTorch's card, or else the fastest")
-    parser.add_argument("--largest", type=int, metavar="COUNT", help="the most parameters in a row; default: what fits")
-    parser.add_argument("--page", type=Path, help=f"a Markdown file whose text between two {MARKER} lines to replace")
+    parser.add_argument("--largest", type=count, help="the most parameters in a row; default: what fits")
+    parser.add_argument(
+        "--page",
+        type=Path,
+        help=f"a Markdown file whose text between two {MARKER} lines to replace with the folder's results",
+    )
     arguments = parser.parse_args()
     if not Path(arguments.binary).is_file():
         parser.error(f"there is no file {arguments.binary}")
     if arguments.largest is not None and arguments.largest < 4096:
         parser.error("--largest must be at least 4096")
-    if arguments.page and (arguments.quick or arguments.section):
-        parser.error("--page replaces every section, so it goes with neither --quick nor --section")
     if arguments.page and not (arguments.page.is_file() and arguments.page.read_text("utf-8").count(MARKER) == 2):
         parser.error(f"--page needs a file with two {MARKER} lines")
     return arguments
@@ -97,14 +105,17 @@ def main() -> None:
     measure(arguments, peer, results)
     peer.stop()
 
+    if not (results.check or results.sections or results.overheads or results.failures):
+        raise SystemExit("these sections have no rows on these devices")
     body = results.markdown()
     print(body)
-    if any(title.endswith(("Sizes", "Methods")) for title in results.sections):
-        plot(results.sections, arguments.out / "matrix.svg")
+    if has_plot := any(title.endswith(("Sizes", "Methods")) for title in results.tables()):
+        plot(results.tables(), arguments.out / "matrix.svg")
     if arguments.page:
         before, _, after = arguments.page.read_text("utf-8").split(MARKER)
         arguments.page.write_text(f"{before}{MARKER}\n\n{body}\n\n{MARKER}{after}", "utf-8")
-        plot(results.sections, arguments.page.with_name("matrix.svg"))
+        if has_plot:
+            plot(results.tables(), arguments.page.with_name("matrix.svg"))
     if results.failures:
         raise SystemExit(f"{len(results.failures)} failures are recorded in {arguments.out / 'matrix.md'}")
 

@@ -4,13 +4,14 @@ PyTorch runs in a worker process, so that its crash costs one figure, and so tha
 memory, not even a CUDA context, while fusestep runs.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from command import Command, Failure, Row
+from command import PATIENCE, Command, Failure, Row
 
 
 def in_worker(name: str, *arguments: object) -> Any:
@@ -32,10 +33,12 @@ class Peer:
         """Calls a function of `torch_side.py`. After a failure, which can spoil CUDA, the worker is replaced."""
         self.worker = self.worker or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            return self.worker.submit(in_worker, name, *arguments).result()
+            return self.worker.submit(in_worker, name, *arguments).result(PATIENCE)
         except Exception as error:
+            for child in multiprocessing.active_children():
+                child.kill()
             self.stop()
-            raise Failure(str(error)) from error
+            raise Failure(str(error) or f"no answer in {PATIENCE} s") from error
 
     def stop(self) -> None:
         if self.worker:
@@ -74,7 +77,9 @@ class Peer:
             return
         for planned in listed:
             if device := self.device(planned):
-                self.call("warm_up")
+                # If it fails, so will the row's own calls, which say why.
+                with contextlib.suppress(Failure):
+                    self.call("warm_up")
             (row,) = command.run(flags, [planned])
             if device and "failure" not in row:
                 self.add(row, device, compiled)

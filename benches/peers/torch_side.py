@@ -80,7 +80,14 @@ def step_ms(row: Row, device: str, mode: str, dtype: str) -> float | None:
     params = [torch.rand(size, device=device, dtype=getattr(torch, dtype)).requires_grad_() for size in sizes(row)]
     for param in params:
         param.grad = torch.randn_like(param)
-    optimizer = kind(params, **options, **MODES[mode])
+    try:
+        optimizer = kind(params, **options, **MODES[mode])
+        optimizer.step()
+    except RuntimeError as error:
+        # Some versions have a fused Adagrad on the CPU alone.
+        if "`fused=True` requires" in str(error):
+            return None
+        raise
 
     def step() -> None:
         if row["clip"]:
@@ -89,6 +96,5 @@ def step_ms(row: Row, device: str, mode: str, dtype: str) -> float | None:
 
     if mode != "compile":
         return median_ms(step, device)
-    step()
     torch.compiler.reset()
     return median_ms(torch.compile(step), device)

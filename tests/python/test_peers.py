@@ -98,9 +98,20 @@ def test_a_crash_in_a_sweep_costs_one_row(tmp_path: Path) -> None:
     assert [(row["size"], "failure" in row) for row in rows] == [(1, False), (2, True), (3, False)]
 
 
-def test_a_page_is_not_overwritten_by_a_part(tmp_path: Path) -> None:
-    result = script("matrix.py", BINARY, tmp_path, "--quick", "--page", tmp_path / "page.md")
-    assert result.returncode == 2 and "--page" in result.stderr
+def test_a_row_that_hangs_is_stopped(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("command.PATIENCE", 0.1)
+    (row,) = Command(wrapped(tmp_path, "exec sleep 600"), 1).run([], [{"row": 0}])
+    assert "status -9" in row["failure"]
+
+
+def test_a_later_run_keeps_the_sections_that_it_does_not_repeat(tmp_path: Path) -> None:
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- matrix -->\n<!-- matrix -->\nafter\n")
+    flags = [BINARY, tmp_path, "--largest", "4k", "--device", "cpu", "--section"]
+    assert script("matrix.py", *flags, "many").returncode == 0
+    assert "no rows" in script("matrix.py", *flags, "launch").stderr
+    assert script("matrix.py", *flags, "sizes", "--page", page).returncode == 0
+    assert all(words in page.read_text() for words in ("before", "#### Many tensors", "#### Sizes", "after"))
 
 
 def adapter(name: str, backend: str = "vulkan", software: bool = False, discrete: bool = False) -> Row:
