@@ -12,7 +12,7 @@ import math
 import os
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -53,8 +53,11 @@ def _distance(a: Params, b: Params) -> float:
     return math.hypot(*(torch.dist(_copy(a[name], torch.float64), b[name].double()).item() for name in a))
 
 
-def _group_names(optimizer: torch.optim.Optimizer, params: Params) -> list[list[str]]:
-    names = {id(param): name for name, param in params.items()}
+def _group_names(optimizer: torch.optim.Optimizer, params: Params, saved: Container[str] = ()) -> list[list[str]]:
+    """A tied tensor goes by its `saved` name, or else by its first, as in `named_parameters`."""
+    names: dict[int, str] = {}
+    for name in sorted(params, key=lambda name: name not in saved):
+        names.setdefault(id(params[name]), name)
     for group in optimizer.param_groups:
         for param in group["params"]:
             if id(param) not in names:
@@ -189,7 +192,7 @@ def _state_names(kind: str, group: Mapping[str, Any]) -> list[str]:
 
 
 def _checksums(description: str, arrays: Params) -> list[int]:
-    sums = [zlib.crc32(description.encode())]
+    sums = [zlib.crc32("\n".join([description, *sorted(arrays)]).encode())]
     for name in sorted(arrays):
         if arrays[name].numel():
             data = arrays[name].reshape(-1).view(torch.uint8).numpy()
@@ -279,8 +282,8 @@ def to_checkpoint(
                 "steps": int(state.get("step", bool(state))),
                 "scalars": scalars,
             }
-    if steps is None and kind == "SGD" and _is_scheduled(optimizer):
-        warnings.warn("SGD counts no steps, so pass `steps` for its schedule to go on from", stacklevel=2)
+    if steps is None and kind == "SGD":
+        warnings.warn("SGD counts no steps, so pass `steps` for the run and its schedule to go on from", stacklevel=2)
     settings = {"groups": groups, "lr_factor": lr_factor, "average_decay": None, "seed": 0}
     saved = {"settings": settings, "format": "full", "tensors": tensors}
     if steps is not None:
@@ -394,13 +397,19 @@ def _resume_schedule(
     """Brings a scheduler to where the run stands, and gives the `loaded` groups the options that it sets."""
     if scheduler.optimizer is not optimizer:
         raise ValueError("`scheduler` belongs to another optimizer")
-    if _position(scheduler) == 0:
-        expected = [group["lr"] for group in loaded] if scheduler_steps is None else None
-        _advance(scheduler, next_step if scheduler_steps is None else scheduler_steps, expected)
+    position, due = _position(scheduler), next_step if scheduler_steps is None else scheduler_steps
+    expected = [group["lr"] for group in loaded] if scheduler_steps is None else None
+    if position == 0:
+        _advance(scheduler, due, expected)
         # A cyclic scheduler sets the momentum too.
         for group, present in zip(loaded, optimizer.param_groups, strict=True):
             if "max_momentum" in present:
                 group.update({key: present[key] for key in ("betas", "momentum") if key in present})
+    elif position != due and not (expected and _close([float(lr) for lr in scheduler.get_last_lr()], expected)):
+        raise ValueError(
+            f"the scheduler has taken {position} steps, but the run stands at {due}; make a new one, "
+            "load the state that it had then, or pass its count as `scheduler_steps` to keep it where it is"
+        )
     for group, lr in zip(loaded, scheduler.get_last_lr(), strict=True):
         group["lr"] = lr
 
@@ -436,7 +445,7 @@ def from_checkpoint(
     Returns the number of the run's next step, from 0.
 
     An optimizer's `scheduler` must be given. A new one is stepped to where the run stands, or `scheduler_steps`
-    times; one that has stepped, or has loaded its own state, stays where it is.
+    times; one that has stepped, or has loaded its own state, must be there already.
     The file must have full state. On an error nothing has changed.
     """
     kind = type(optimizer).__name__
@@ -444,12 +453,13 @@ def from_checkpoint(
     saved = manifest["optimizers"][index]
     if saved["format"] != "full":
         raise ValueError(f"its state is {saved['format']}; load it with `StateFormat::Full` and save it again")
-    names = _group_names(optimizer, params)
+    names, others = _group_names(optimizer, params, saved["tensors"]), _others(optimizer, params)
     ours = {name: (number, params[name].numel(), None) for number, members in enumerate(names) for name in members}
     theirs = {name: (tensor["group"], tensor["len"], tensor.get("shard")) for name, tensor in saved["tensors"].items()}
-    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+    frozen = {name for name in others if name in theirs and saved["tensors"][name]["steps"] == 0}
+    if differing := sorted(name for name in (ours | theirs).keys() - frozen if ours.get(name) != theirs.get(name)):
         raise ValueError(f"these tensors are missing, or differ in size or group: {differing}")
-    weights = _weights(params, [*ours, *_others(optimizer, params)], manifest, arrays)
+    weights = _weights(params, [*ours, *others], manifest, arrays)
 
     whole, lr_factor = optimizer.state_dict(), saved["settings"]["lr_factor"]
     whole["state"] = {}
@@ -467,7 +477,9 @@ def from_checkpoint(
     if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
         _resume_schedule(scheduler, optimizer, whole["param_groups"], next_step, scheduler_steps)
     elif _is_scheduled(optimizer):
-        raise ValueError("the optimizer has a scheduler, which would start again; pass it as `scheduler`")
+        raise ValueError(
+            "the optimizer has a scheduler that counts steps and would start again; pass it as `scheduler`"
+        )
     elif lr_factor != 1 and scheduler is None:
         warnings.warn(
             f"the run stood at {lr_factor:.3g} times its base rates, and now stays there; "

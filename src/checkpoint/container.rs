@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 const MANIFEST_KEY: &str = "fusestep";
 
-/// The array of CRC-32s: the description's, then those of the other arrays' blocks, by the arrays' names.
+/// The array of CRC-32s: the header's, then those of the other arrays' blocks, by the arrays' names.
 const CHECKSUMS: &str = "checksums";
 
 /// The bytes under one checksum. A shard verifies its part of an array without reading the rest.
@@ -60,6 +60,17 @@ impl Index {
         }
         Self { arrays, checksums, sum_count }
     }
+
+    /// It covers the names, since a partial load takes an array with a damaged name for an absent one.
+    fn header_sum(&self, description: &str) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(description.as_bytes());
+        for name in self.arrays.keys() {
+            hasher.update(b"\n");
+            hasher.update(name.as_bytes());
+        }
+        hasher.finalize()
+    }
 }
 
 /// A checkpoint whose header has been written.
@@ -91,10 +102,9 @@ impl<F: Write + Seek> Writer<F> {
             start = end;
         }
         let description = serde_json::to_string(manifest).map_err(unwritable)?;
-        let mut sums = vec![0; 1 + blocks as usize];
-        sums[0] = crc32fast::hash(description.as_bytes());
-        let metadata = Metadata::new(Some(HashMap::from([(MANIFEST_KEY.to_owned(), description)])), infos)
-            .map_err(unwritable)?;
+        let metadata =
+            Metadata::new(Some(HashMap::from([(MANIFEST_KEY.to_owned(), description.clone())])), infos)
+                .map_err(unwritable)?;
         let mut header = serde_json::to_vec(&metadata).map_err(unwritable)?;
         header.resize(header.len().next_multiple_of(8), b' ');
         if header.len() as u64 > MAX_HEADER {
@@ -119,7 +129,10 @@ impl<F: Write + Seek> Writer<F> {
         }
         file.write_all(&header)?;
         let position = 8 + header.len() as u64;
-        Ok(Self { file: BufWriter::new(file), position, index: Index::new(&metadata, position), sums })
+        let index = Index::new(&metadata, position);
+        let mut sums = vec![0; index.sum_count];
+        sums[0] = index.header_sum(&description);
+        Ok(Self { file: BufWriter::new(file), position, index, sums })
     }
 
     /// Each array's pieces must come in order.
@@ -181,8 +194,8 @@ impl<F: Read + Seek> Reader<F> {
             {
                 let mut sums = vec![0; reader.index.sum_count];
                 reader.read_at(extent.start, bytemuck::cast_slice_mut(&mut sums))?;
-                if sums[0] != crc32fast::hash(description.as_bytes()) {
-                    return Err(damaged("its description fails its checksum"));
+                if sums[0] != reader.index.header_sum(description) {
+                    return Err(damaged("its header fails its checksum"));
                 }
                 reader.sums = Some(sums);
             }

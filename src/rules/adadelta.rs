@@ -40,7 +40,7 @@ impl Rule for Adadelta {
             .decay("rho", self.rho)
             .eps(self.eps)
             .state("square_avg", Kind::Squares)
-            .state("acc_delta", Kind::Plain)
+            .state("acc_delta", Kind::Squares)
     }
 
     #[inline(always)]

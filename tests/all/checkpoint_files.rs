@@ -44,7 +44,8 @@ impl Opened {
     pub fn sealed(mut self) -> Vec<u8> {
         if self.arrays.remove("checksums").is_some() {
             let blocks = self.arrays.values().flat_map(|(_, bytes)| bytes.chunks(256 << 10));
-            let sums = std::iter::once(self.description.as_bytes()).chain(blocks).map(crc32fast::hash);
+            let header = self.arrays.keys().fold(self.description.clone(), |text, name| text + "\n" + name);
+            let sums = std::iter::once(header.as_bytes()).chain(blocks).map(crc32fast::hash);
             let sums = sums.flat_map(u32::to_le_bytes).collect();
             self.arrays.insert("checksums".into(), (FileDtype::U32, sums));
         }
@@ -59,6 +60,16 @@ fn the_checksums_are_those_that_the_manual_describes() {
     let written = Opened::new(file.get_ref());
     assert_eq!(written.arrays["checksums"].1.len(), 4 * (1 + 3 * 5));
     assert!(Opened::new(&Opened::new(file.get_ref()).sealed()).arrays == written.arrays);
+}
+
+#[test]
+fn a_damaged_name_is_not_taken_for_an_absent_array() {
+    let (mut one, mut file) = (One::new(Place::Cpu, adam(), 3), Cursor::new(Vec::new()));
+    one.step(&[1.0]).rig.checkpoint().unwrap().write(&mut file).unwrap();
+    let at = file.get_ref().windows(6).position(|bytes| bytes == b"param/").unwrap();
+    file.get_mut()[at + 6] ^= 1;
+    let matching = fusestep::checkpoint::Matching::new();
+    assert_refused(one.rig.checkpoint().unwrap().read_matching(file, &matching), &["header", "checksum"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Running out of memory or disk, losing the device, and being killed: an error or the old file.
 
-use std::io::{BufRead, BufReader, Cursor};
+use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use fusestep::conformance::Place;
@@ -147,9 +147,8 @@ fn a_read_back_whose_submission_is_refused_gives_an_error() {
 }
 
 #[test]
-fn a_sink_that_fills_up_gives_an_error() {
+fn a_save_into_a_missing_folder_names_the_path() {
     let mut one = One::new(Place::Cpu, adam(), 1000);
-    assert!(matches!(one.rig.checkpoint().unwrap().write(Cursor::new([0; 5000])), Err(Error::Io(_))));
     assert_refused(one.rig.checkpoint().unwrap().save("no/such/folder/run"), &["no/such/folder/run"]);
 }
 

@@ -234,6 +234,38 @@ def test_a_schedule_that_does_not_lead_to_the_saved_rates_is_refused(tmp_path: P
         from_checkpoint(*make("Adam", {}), tmp_path / "run")
 
 
+def test_a_rollback_does_not_keep_a_later_rate(tmp_path: Path) -> None:
+    optimizer, params = make("Adam", {})
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scheduled(optimizer, params, scheduler, range(2))
+    to_checkpoint(optimizer, params, tmp_path / "run")
+    scheduled(optimizer, params, scheduler, range(2, 5))
+    with pytest.raises(ValueError, match="taken 5 steps, but the run stands at 2"):
+        from_checkpoint(optimizer, params, tmp_path / "run", scheduler=scheduler)
+    from_checkpoint(optimizer, params, tmp_path / "run", scheduler=scheduler, scheduler_steps=5)
+    assert optimizer.param_groups[0]["lr"] == 0.05 / 32
+
+
+def test_a_tied_tensor_is_saved_under_its_first_name_and_loaded_under_any(tmp_path: Path) -> None:
+    optimizer, params = one(torch.float32, 1.0)
+    to_checkpoint(optimizer, {"embed": params["x"], "head": params["x"]}, tmp_path / "run")
+    assert list(description(tmp_path / "run")["optimizers"][0]["tensors"]) == ["embed"]
+    optimizer, fresh = one(torch.float32)
+    assert from_checkpoint(optimizer, {"head": fresh["x"], "embed": fresh["x"]}, tmp_path / "run") == 1
+    assert fresh["x"].item() == params["x"].item()
+
+
+def test_a_tensor_that_never_stepped_need_not_be_in_the_optimizer(tmp_path: Path) -> None:
+    optimizer, params = one(torch.float32, 1.0)
+    params["frozen"] = torch.full([2], 3.0)
+    optimizer.param_groups[0]["params"].append(params["frozen"])
+    to_checkpoint(optimizer, params, tmp_path / "run")
+    optimizer, fresh = one(torch.float32)
+    fresh["frozen"] = torch.zeros(2)
+    from_checkpoint(optimizer, fresh, tmp_path / "run")
+    torch.testing.assert_close(fresh, params, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["Adam", "SGD", "Adagrad"])
 def test_state_takes_the_memory_layout_of_its_weights(name: str, tmp_path: Path) -> None:
     def channels_last() -> tuple[torch.optim.Optimizer, Params]:
