@@ -76,10 +76,10 @@ fn advance(skipped: bool) {
     }
     guard.clean_steps = min(guard.clean_steps, 0xfffffffeu) + 1u;
     if skipped || guard.clean_steps >= settings.interval {
-        let least = min(settings.min_scale, guard.loss_scale);
-        guard.loss_scale = clamp(guard.loss_scale * select(settings.growth, settings.backoff, skipped), least, 0x1p64f);
+        guard.loss_scale *= select(settings.growth, settings.backoff, skipped);
         guard.clean_steps = 0u;
     }
+    guard.loss_scale = clamp(guard.loss_scale, settings.min_scale, 0x1p64f);
 }
 
 @compute @workgroup_size(1)

@@ -6,12 +6,14 @@ fn on_element(record: Record, i: u32, len: u32) {
     let bits = dtype_bits(WEIGHT_DTYPE);
     let weight = entry(WEIGHTS_AT, bits, i);
     let average = entry(AVERAGE_AT, 32u, i);
-    var taken = average;
+    // A weight that is not finite, such as a mask's, stays. So does one that has no average.
+    let moves = is_finite(WEIGHT_DTYPE, weight) & is_finite(DTYPE_F32, average);
+    var taken = select(weight, average, moves);
     if WEIGHT_DTYPE == DTYPE_F32 {
-        put_entry(AVERAGE_AT, 32u, i, weight);
+        put_entry(AVERAGE_AT, 32u, i, select(average, weight, moves));
     } else if record.action == SWAP_IN {
         let held = min(average & ~SIGN, WEIGHT_LIMIT) | (average & SIGN);
-        taken = select(weight, split(WEIGHT_DTYPE, REMAINDER_WHOLE, bitcast<f32>(held), 0u).x, is_finite(DTYPE_F32, average));
+        taken = select(weight, split(WEIGHT_DTYPE, REMAINDER_WHOLE, bitcast<f32>(held), 0u).x, moves);
     } else {
         taken = entry(GRADIENTS_AT, 16u, i);
     }

@@ -18,7 +18,7 @@ pub(crate) const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1u64 << 24) as f
 pub struct GuardConfig {
     /// The factor that the caller multiplied the loss by. Default: none.
     pub loss_scale: LossScale,
-    /// A dynamic scale backs off no further than this. Below 1 it would make sound f16 gradients
+    /// No step leaves a dynamic scale below this, unless `initial` is. Below 1 it would make sound f16 gradients
     /// vanish. Default: 1.
     pub min_loss_scale: f64,
     /// Multiplies every gradient, such as by 1/k after summing k batches. Default: 1.
@@ -31,7 +31,7 @@ pub struct GuardConfig {
 
 /// How the loss is scaled to keep 16-bit gradients in range. Scales lie from 2⁻²⁴ to 2⁶⁴.
 ///
-/// A new setting holds from the next step on. A dynamic scale starts again from `initial` only if
+/// A new setting holds from the next step on, so change it before the forward pass. A dynamic scale starts again from `initial` only if
 /// that has changed, or the scale was not dynamic.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -86,6 +86,10 @@ impl GuardConfig {
     /// Whether a step under this guard measures the global norm.
     pub fn measures(&self) -> bool {
         self.max_norm.is_some() || self.loss_scale != LossScale::None
+    }
+
+    pub(crate) fn least_scale(&self) -> f32 {
+        self.min_loss_scale.min(self.loss_scale.initial()) as f32
     }
 
     /// The ranges keep every product in `guard.wgsl` within f32.
@@ -239,12 +243,9 @@ impl Scaler {
         };
         self.clean_steps = self.clean_steps.saturating_add(1);
         if skipped || self.clean_steps >= interval {
-            let scale = self.loss_scale * if skipped { backoff } else { growth } as f32;
-            *self = Self {
-                loss_scale: scale
-                    .clamp(self.loss_scale.min(config.min_loss_scale as f32), *SCALES.end() as f32),
-                clean_steps: 0,
-            };
+            self.loss_scale *= if skipped { backoff } else { growth } as f32;
+            self.clean_steps = 0;
         }
+        self.loss_scale = self.loss_scale.clamp(config.least_scale(), *SCALES.end() as f32);
     }
 }

@@ -28,6 +28,7 @@ fn main() -> fusestep::Result<()> {
         ("mean equal to the noise", usual, Gradients { drift: 1.0, ..DENSE }),
         ("gradients of 1e-15, ε 1e-18", adam(0.9, 0.999, 1e-18), Gradients { scale: 1e-15, ..DENSE }),
         ("gradients of 1e15", usual, Gradients { scale: 1e15, ..DENSE }),
+        ("a tenfold drop at step 1,000", usual, Gradients { later: 0.1, ..DENSE }),
         ("one gradient in 1,000 steps", usual, Gradients { rarity: 1000, ..DENSE }),
         ("β₁ 0.99", adam(0.99, 0.999, 1e-8), DENSE),
     ];

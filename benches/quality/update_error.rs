@@ -14,9 +14,11 @@ pub struct Gradients {
     pub drift: f32,
     /// An element has a gradient once in so many steps.
     pub rarity: usize,
+    /// Multiplies all gradients after the first third of the steps.
+    pub later: f32,
 }
 
-pub const DENSE: Gradients = Gradients { scale: 1.0, spread: 1.0, drift: 0.0, rarity: 1 };
+pub const DENSE: Gradients = Gradients { scale: 1.0, spread: 1.0, drift: 0.0, rarity: 1, later: 1.0 };
 
 pub const FORMATS: [(Dtype, StateFormat); 3] = [
     (Dtype::F32, StateFormat::Compact),
@@ -56,10 +58,11 @@ pub fn measure(
 
     let (mut errors, mut along, mut sizes) = (0.0, 0.0, 0.0);
     for step in 0..steps {
+        let factor = if 3 * step < steps { 1.0 } else { gradients.later };
         let mut gradient: Vec<_> = scales
             .iter()
             .zip(&pool[random.usize(..1 << 18)..])
-            .map(|(scale, noise)| scale * (noise + gradients.drift))
+            .map(|(scale, noise)| factor * scale * (noise + gradients.drift))
             .collect();
         if gradients.rarity > 1 {
             gradient.iter_mut().filter(|_| random.usize(..gradients.rarity) != 0).for_each(|g| *g = 0.0);

@@ -34,6 +34,8 @@ pub struct Case<R> {
     /// A gradient that every 13th element gets at every step, in tensors of up to 4,099 elements: one
     /// that is finite, say, but whose result overflows. Default: none.
     pub spike: Option<f32>,
+    /// Multiplies the other gradients, which are otherwise about 1. Default: 1.
+    pub scale: f32,
     /// Whether to check every element, and not just three stretches in each of some 64 tensors.
     /// Default: true.
     pub thorough: bool,
@@ -61,6 +63,7 @@ impl<R: Rule> Case<R> {
             steps: 8,
             awkward: true,
             spike: None,
+            scale: 1.0,
             thorough: true,
             seed: 0,
         }
@@ -207,11 +210,16 @@ impl<R: Rule> Case<R> {
         nudged: &mut [Rig<R>],
         tolerance: Tolerance,
     ) -> Result<Difference> {
-        let has = |tensor: usize| {
-            if let Array::State(name) = array { plan.slot(tensor, name).is_ok() } else { true }
-        };
-        let mut tensors: Vec<_> =
-            self.params.ids().zip(&self.params.list).enumerate().filter(|(tensor, _)| has(*tensor)).collect();
+        let mut tensors = Vec::new();
+        for (tensor, (id, param)) in self.params.ids().zip(&self.params.list).enumerate() {
+            let has = match array {
+                Array::Weights => true,
+                // One that no step has started is refused.
+                Array::Average => standard.average(id, 0..0).await.is_ok(),
+                Array::State(name) => plan.slot(tensor, name).is_ok(),
+            };
+            tensors.extend(has.then_some((tensor, (id, param))));
+        }
         if !self.thorough {
             // An odd stride meets every place in a dispatch of two, four or 32 tensors.
             let stride = tensors.len().div_ceil(SAMPLED_TENSORS) | 1;

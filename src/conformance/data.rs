@@ -58,6 +58,7 @@ impl<R: Rule> Case<R> {
             values.iter_mut().for_each(|weight| *weight *= 0.1);
             return values;
         }
+        values.iter_mut().for_each(|g| *g *= self.scale);
         // A periodic reference would count each fault only once.
         let may_have_faults = len <= PERIOD;
         if self.awkward {

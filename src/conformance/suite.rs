@@ -100,6 +100,7 @@ pub fn overflow_cases() -> Vec<Case<AnyRule>> {
         ("a sum of squares", Adagrad::default().into(), F32, Full, None, 1.5e19),
         ("a square", AdamW::default().into(), F32, Full, None, 1e20),
         ("a square", AdamW::default().into(), Bf16, Compact, None, 1e20),
+        ("a square", AdamW::default().into(), F32, Compact, None, 1e20),
         ("a scaled square", AdamW::default().into(), F32, Full, Some(unscaling), 1e12),
         ("a scaled gradient", descent(1.0), F32, Full, Some(unscaling), 1e31),
         ("the norm's squares", descent(1.0), F32, Full, Some(GuardConfig::clip_norm(1.0)), 1e30),
@@ -111,7 +112,14 @@ pub fn overflow_cases() -> Vec<Case<AnyRule>> {
         let case = Case::new(name, Config::new(rule).state(format), tensors);
         Case { guard, spike: Some(spike), awkward: false, steps: 4, ..case }
     };
-    cases.into_iter().map(case).collect()
+    // Here a device's division and its flushing of small numbers would show.
+    let extreme = |(dtype, scale): (Dtype, f32)| {
+        let config = Config::new(AnyRule::from(AdamW { eps: 1e-18, ..Default::default() })).state(Compact);
+        let name = format!("no overflow at gradients of {scale:e}, {dtype} weights, compact state");
+        Case { scale, ..Case::new(name, config, params([(4096, dtype, dtype)])) }
+    };
+    let extremes = [F32, Bf16].into_iter().flat_map(|dtype| [(dtype, 1e-13), (dtype, 1e18)]);
+    cases.into_iter().map(case).chain(extremes.map(extreme)).collect()
 }
 
 /// Tensors one element longer than a row of workgroups, a binding and a vector's buffer hold on `gpu`.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::iter::zip;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use fearless_simd::{Level, dispatch};
 
 use super::kernel::Kernel;
@@ -65,8 +65,15 @@ impl Stashes {
         let tensors: Vec<_> = weights.iter().map(|(tensor, _)| *tensor).collect();
         for ((tensor, weights), own) in zip(weights, memory.tensors(tensors)) {
             own.counters.swapped = into;
+            if weights.bytes.is_empty() {
+                continue;
+            }
             if weights.dtype == Dtype::F32 {
-                weights.bytes.swap_with_slice(own.average);
+                for (x, average) in
+                    zip(cast_slice_mut::<_, f32>(weights.bytes), cast_slice_mut::<_, f32>(own.average))
+                {
+                    (*x, *average) = if moves(*x, *average) { (*average, *x) } else { (*x, *average) };
+                }
             } else if into {
                 round(&plan.class(tensor).layout, cast_slice(own.average), weights.bytes);
             } else if let Some(stash) = self.0.remove(&tensor) {
@@ -77,7 +84,12 @@ impl Stashes {
     }
 }
 
-/// Sets 16-bit `weights` to the nearest values to `average`, wherever that has one.
+/// A weight that is not finite, such as a mask's, stays. So does one that has no average.
+fn moves(weight: f32, average: f32) -> bool {
+    weight.is_finite() & average.is_finite()
+}
+
+/// Sets 16-bit `weights` to the nearest values to `average`.
 fn round(layout: &Layout, average: &[f32], weights: &mut [u8]) {
     let (limit, nearest) = (layout.weight_limit(), Layout { remainder: Remainder::Whole, ..layout.clone() });
     let (mut rounded, mut remainders) = ([[0; 2]; CHUNK], [0; CHUNK]);
@@ -90,8 +102,9 @@ fn round(layout: &Layout, average: &[f32], weights: &mut [u8]) {
             rounded[..len].as_flattened_mut(),
             &mut remainders[..len],
         );
-        for (weight, (value, rounded)) in zip(weights, zip(average, &rounded)) {
-            *weight = if value.is_finite() { *rounded } else { *weight };
+        let before = layout.weights.decode(weights.as_flattened());
+        for ((weight, before), (average, rounded)) in zip(zip(weights, before), zip(average, &rounded)) {
+            *weight = if moves(before, *average) { *rounded } else { *weight };
         }
     }
 }

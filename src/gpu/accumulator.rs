@@ -56,20 +56,27 @@ impl Accumulator {
     }
 
     /// Checks tensors, each an id, its f32 sums and its gradient, as
-    /// [`Optimizer::bind`](crate::Optimizer::bind) does. One with no gradient is left out.
+    /// [`Optimizer::bind`](crate::Optimizer::bind) does. A gradient of `None` counts as zeros.
     pub fn bind<'a>(
         &self,
         tensors: impl IntoIterator<Item = (ParamId, impl Into<Tensor<'a>>, impl Into<Tensor<'a>>)>,
     ) -> Result<Sums> {
-        let (engine, passes) = (&self.engine, [false, true].map(|adds| Pass::Accumulate { adds }));
+        let (engine, first) = (&self.engine, Pass::Accumulate { adds: false });
         let segments = Segments::new(engine, "sums", tensors)?;
-        let present = segments.list.iter().copied().filter(|segment| !segment.frozen);
-        let bound = passes::bind(engine, passes[0], &segments.buffers, present, |class, chunk, number| {
-            engine.buffer(class, chunk, number)
-        })?;
-        let [starts, adds] =
-            passes.map(|pass| bound.iter().map(|bound| bound.compile(engine, pass)).collect::<Result<_>>());
-        Ok(Sums { device: engine.resources.device.clone(), starts: starts?, adds: adds? })
+        let bind = |pass, absent| {
+            let own = segments.list.iter().copied().filter(|segment| segment.frozen == absent);
+            passes::bind(engine, pass, &segments.buffers, own, |class, chunk, number| {
+                engine.buffer(class, chunk, number)
+            })
+        };
+        let (present, absent) = (bind(first, false)?, bind(Pass::Zero, true)?);
+        let starts = present.iter().chain(&absent).map(|bound| bound.compile(engine, bound.variant.pass));
+        let adds = present.iter().map(|bound| bound.compile(engine, Pass::Accumulate { adds: true }));
+        Ok(Sums {
+            device: engine.resources.device.clone(),
+            starts: starts.collect::<Result<_>>()?,
+            adds: adds.collect::<Result<_>>()?,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferUsages, ComputePipeline};
 
@@ -12,6 +12,7 @@ use super::device::{Access, Resources};
 use super::dispatch::Cached;
 use super::kernels::{Kernels, SPARE_BYTES};
 use super::layouts::Action;
+use super::marks::Marks;
 use super::source::{AVERAGE_BINDING, LEDGER_BINDING, RECORDS_BINDING, Subject};
 use super::{layouts, source};
 use crate::formats::noise::seed_key;
@@ -38,8 +39,11 @@ pub(super) struct Engine {
     /// The layout of any one read-only buffer.
     pub single_layout: BindGroupLayout,
     pub unguarded: BindGroup,
-    /// The serial of the binding whose sums of squares are those of the last step, or 0.
+    pub marks: Marks,
+    /// The serial of the binding that a guard has measured since the last step, and that of the last
+    /// step's binding if its sums of squares are that step's. 0 stands for none.
     pub measured: AtomicU64,
+    pub with_norms: AtomicU64,
     /// Made when they are first needed.
     pub tensor_norms: OnceLock<ComputePipeline>,
     stashes: OnceLock<Vec<Vec<Buffer>>>,
@@ -52,13 +56,10 @@ pub(super) struct ClassEngine {
     pub records: Buffer,
 }
 
-/// A tensor's place within its class, and what the host knows of its moving average from what it has
-/// recorded. The ledger has the truth, which differs if an encoder was dropped.
+/// A tensor's place within its class.
 pub(super) struct Seat {
     pub record: u32,
     pub placement: Placement,
-    pub started: AtomicBool,
-    pub swapped: AtomicBool,
 }
 
 impl Engine {
@@ -80,7 +81,7 @@ impl Engine {
         for (index, param) in plan.params.list.iter().enumerate() {
             let (class, record) = (plan.class_of[index], members[plan.class_of[index]].0);
             let placement = arenas[class].place(param.len);
-            tensors.push(Seat { record, placement, started: false.into(), swapped: false.into() });
+            tensors.push(Seat { record, placement });
             members[class] = (record + 1, plan.group_of[index]);
         }
 
@@ -127,6 +128,7 @@ impl Engine {
         })?;
         Ok(Self {
             serial: next_serial(),
+            marks: Marks::new(tensors.len()),
             resources,
             plan,
             classes,
@@ -137,6 +139,7 @@ impl Engine {
             single_layout,
             unguarded,
             measured: AtomicU64::new(0),
+            with_norms: AtomicU64::new(0),
             tensor_norms: OnceLock::new(),
             stashes: OnceLock::new(),
         })

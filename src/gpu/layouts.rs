@@ -152,7 +152,7 @@ impl Settings {
             measured: (config.measures() || given.is_some()).into(),
             multiplier: config.multiplier as f32,
             max_norm: config.max_norm.unwrap_or(-1.0) as f32,
-            min_scale: config.min_loss_scale as f32,
+            min_scale: config.least_scale(),
             max_value: config.max_value.unwrap_or(HostVerdict::UNGUARDED.max_value) as f32,
             ..Self::default()
         };

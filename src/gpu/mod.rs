@@ -12,6 +12,7 @@ mod guard;
 mod kernels;
 mod layouts;
 mod loss;
+mod marks;
 mod names;
 mod norm;
 mod optimizer;

@@ -86,9 +86,9 @@ impl<R: Rule> Optimizer<R> {
     /// Checks the settings of a step that a [`Guard`](crate::Guard) is to record.
     pub fn on<'a>(&'a mut self, tensors: &'a Binding) -> Result<Part<'a>> {
         let part = self.part(tensors, Action::Step)?;
-        let Engine { plan, tensors: seats, .. } = part.engine;
+        let (plan, marks) = (&part.engine.plan, part.engine.marks.lock());
         for tensor in tensors.tensors().take_while(|_| plan.averaged) {
-            plan.check_not_swapped(tensor, seats[tensor].swapped.load(Relaxed))?;
+            plan.check_not_swapped(tensor, marks.get(tensor).swapped)?;
         }
         Ok(part)
     }
@@ -131,10 +131,7 @@ impl<R: Rule> Optimizer<R> {
         self.engine.plan.require_average()?;
         let part = self.part(tensors, action)?;
         let swaps = tensors.swaps(part.engine)?;
-        part.record(&mut begin_pass(encoder), &part.engine.unguarded, swaps);
-        for seat in tensors.tensors().map(|tensor| &self.engine.tensors[tensor]) {
-            seat.swapped.store(action == Action::SwapIn && seat.started.load(Relaxed), Relaxed);
-        }
+        part.record(&mut begin_pass(encoder), action, &part.engine.unguarded, swaps);
         Ok(())
     }
 
@@ -149,7 +146,7 @@ impl<R: Rule> Optimizer<R> {
         tensors: &Binding,
     ) -> Result<Readback<Vec<Option<f64>>>> {
         self.check_own(tensors)?;
-        if self.engine.measured.load(Relaxed) != tensors.serial {
+        if self.engine.with_norms.load(Relaxed) != tensors.serial {
             return Err(crate::guard::unmeasured());
         }
         tensors.norm(&self.engine)?.by_tensor(&self.engine, encoder)
@@ -169,8 +166,8 @@ impl<R: Rule> Optimizer<R> {
     /// 256 bytes.
     pub fn average(&self, id: ParamId) -> Result<Vec<BufferSlice<'_>>> {
         let index = self.engine.plan.params.index(id)?;
-        let seat = &self.engine.tensors[index];
-        self.engine.plan.check_average(index, seat.started.load(Relaxed), seat.swapped.load(Relaxed))?;
+        let mark = self.engine.marks.lock().get(index);
+        self.engine.plan.check_average(index, mark.started, mark.swapped)?;
         let (arena, placement) = self.engine.arena(index);
         Ok(arena.averages(placement, 0..self.engine.plan.params.list[index].len))
     }

@@ -5,6 +5,7 @@ use wgpu::{BindGroup, ComputePass};
 use super::Binding;
 use super::dispatch::Dispatch;
 use super::engine::Engine;
+use super::layouts::Action;
 use super::overlaps::{self, Numbering, Use};
 use crate::Result;
 
@@ -19,7 +20,16 @@ pub struct Part<'a> {
 
 impl Part<'_> {
     /// Records the tensors' `prepare`, and then `dispatches` over their elements.
-    pub(super) fn record(&self, pass: &mut ComputePass<'_>, verdict: &BindGroup, dispatches: &[Dispatch]) {
+    pub(super) fn record(
+        &self,
+        pass: &mut ComputePass<'_>,
+        action: Action,
+        verdict: &BindGroup,
+        dispatches: &[Dispatch],
+    ) {
+        if self.engine.plan.averaged {
+            self.engine.marks.lock().record(pass, action, self.binding.tensors());
+        }
         for (prepare, numbers) in self.binding.prepares.iter().zip(&self.numbers) {
             pass.set_bind_group(1, numbers, &[]);
             pass.set_bind_group(2, verdict, &[]);
@@ -35,18 +45,16 @@ impl Part<'_> {
         steps: &[Dispatch],
         has_norm: bool,
     ) {
-        self.record(pass, verdict, steps);
-        let Engine { plan, tensors, measured, .. } = self.engine;
-        if !has_norm || measured.load(Relaxed) != self.binding.serial {
-            measured.store(0, Relaxed);
-        }
-        if plan.averaged {
-            self.binding.tensors().for_each(|tensor| tensors[tensor].started.store(true, Relaxed));
-        }
+        self.record(pass, Action::Step, verdict, steps);
+        let measured = self.engine.measured.swap(0, Relaxed);
+        self.engine
+            .with_norms
+            .store(if has_norm && measured == self.binding.serial { measured } else { 0 }, Relaxed);
     }
 
     pub(super) fn note_measured(&self) {
         self.engine.measured.store(self.binding.serial, Relaxed);
+        self.engine.with_norms.store(0, Relaxed);
     }
 }
 

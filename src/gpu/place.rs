@@ -8,6 +8,7 @@ use wgpu::BufferSlice;
 
 use super::engine::Engine;
 use super::layouts;
+use super::marks::Mark;
 use super::tensor::Tensor;
 use super::transfer::Transfer;
 use crate::state::{Field, Piece, Place, Task};
@@ -149,10 +150,8 @@ impl Place for GpuPlace<'_> {
 
     fn write_counters(&mut self, first: usize, counters: Vec<Counters>) -> Task<'_, ()> {
         Box::pin(async move {
-            for (seat, counters) in zip(&self.engine.tensors[first..], &counters) {
-                seat.started.store(counters.started, Relaxed);
-                seat.swapped.store(counters.swapped, Relaxed);
-            }
+            let marks = counters.iter().map(|&Counters { started, swapped, .. }| Mark { started, swapped });
+            self.engine.marks.lock().set(first, marks);
             let counters: Vec<_> = counters.into_iter().map(layouts::Counters::from).collect();
             self.transfer
                 .write([self.counters(first..first + counters.len())], bytemuck::cast_slice(&counters))
@@ -172,6 +171,7 @@ impl Place for GpuPlace<'_> {
 
     fn write_report(&mut self, report: Report) -> Task<'_, ()> {
         Box::pin(async move {
+            self.engine.with_norms.store(0, Relaxed);
             let header = self.engine.ledger.slice(..Engine::counters_offset(0));
             self.transfer.write([header], bytemuck::bytes_of(&layouts::Ledger::from(report))).await?;
             self.transfer.finish().await

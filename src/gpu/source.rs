@@ -45,6 +45,7 @@ pub(super) enum Pass {
     Accumulate {
         adds: bool,
     },
+    Zero,
 }
 
 impl Pass {
@@ -53,7 +54,7 @@ impl Pass {
     }
 
     pub fn has_gradient(self) -> bool {
-        !matches!(self, Self::Follow | Self::Swap)
+        !matches!(self, Self::Follow | Self::Swap | Self::Zero)
     }
 }
 
@@ -135,7 +136,10 @@ pub fn shaders<R: Rule>(config: &Config<R>, params: &Params) -> Result<Vec<Shade
             kinds.extend([("follow", Pass::Follow, Windows::Any(1)), ("swap", Pass::Swap, Windows::Any(1))]);
         }
         if class.layout.weights == Dtype::F32 && class.layout.planes.is_empty() {
-            kinds.push(("accumulate", Pass::Accumulate { adds: true }, Windows::Apart));
+            kinds.extend([
+                ("accumulate", Pass::Accumulate { adds: true }, Windows::Apart),
+                ("zero", Pass::Zero, Windows::Any(1)),
+            ]);
         }
         for (kind, pass, windows) in kinds {
             let launch =
@@ -176,13 +180,16 @@ pub(super) fn kernel(subject: &Subject, variant: Variant, launch: Launch, writte
                 + &format!("const CLAMPS = {clamps};\nconst WRITTEN_OUT = {written_out};\n")
         }
         Pass::Follow => over_units(files!("average", "follow")),
+        Pass::Zero => over_units(files!("zero")),
         Pass::Swap => over_units(files!("swap")),
         Pass::Accumulate { adds } => over_units(files!("accumulate")) + &format!("const ADDS = {adds};\n"),
     };
     text += files!("formats/words", "jobs");
     text += if variant.wide { files!("wide") } else { files!("narrow") };
     emit!(text, "const WORKGROUP = {}u;\nconst UNITS = {}u;", launch.workgroup_size, launch.units);
-    emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, STATE_WORD + tiling.words() + 8);
+    // The moving average has up to 8 words, and `rotate` names the word after a plane.
+    let words = STATE_WORD + tiling.words() + 9;
+    emit!(text, "const UNIT = {}u;\nconst WORDS = {}u;", tiling.unit, words);
     emit!(text, "const GRADIENT_DTYPE = DTYPE_{};", class.layout.gradient.to_string().to_uppercase());
     windows(&mut text, variant);
     if variant.pass == Pass::Norm {

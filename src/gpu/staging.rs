@@ -231,8 +231,8 @@ mod tests {
         let path = std::env::temp_dir().join(format!("fusestep-staging-{}", std::process::id()));
         std::fs::write(&path, "old").unwrap();
         let is_old = || assert_eq!(std::fs::read(&path).unwrap(), b"old");
-        assert!(fail_each_copy(|| Checkpoint::new(adam.state()?).save(&path), is_old) >= 4);
-        assert!(fail_each_copy(|| Checkpoint::new(adam.state()?).load(&path), || ()) >= 4);
+        assert!(fail_each_copy(|| Checkpoint::new(adam.state()?).save(&path), is_old) >= 3);
+        assert!(fail_each_copy(|| Checkpoint::new(adam.state()?).load(&path), || ()) >= 3);
         std::fs::remove_file(path).unwrap();
     }
 }

@@ -71,3 +71,17 @@ fn an_optimizer_steps_on_the_sums_under_a_guard() {
     assert_eq!(x.to_vec::<bf16>().unwrap(), [bf16::from_f32(0.5); 5]);
     assert_refused(cpu::accumulate(&mut [0.0; 2], [1.0f32; 3].as_slice()), &["2 sums", "3 elements"]);
 }
+
+#[test]
+fn a_tensor_with_no_gradient_in_the_first_micro_batch_starts_from_zero() {
+    let (params, [sum, g]) = (Params::vector(1001), [(); 2].map(|()| gpu().vector(&[1.0f32; 1001]).unwrap()));
+    let accumulator = Accumulator::new(gpu().device(), &params).unwrap();
+    let [absent, present] =
+        [None, Some(&g)].map(|g| accumulator.bind(params.ids().map(|id| (id, &sum, g))).unwrap());
+    gpu()
+        .submit(|encoder| {
+            absent.start(encoder).and_then(|()| present.add(encoder)).and_then(|()| absent.add(encoder))
+        })
+        .unwrap();
+    assert_eq!(sum.to_vec::<f32>().unwrap(), [1.0; 1001]);
+}

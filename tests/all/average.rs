@@ -247,15 +247,42 @@ fn a_swap_shows_the_average_and_then_restores_every_bit() {
 }
 
 #[test]
-fn a_swap_needs_an_average_and_one_that_is_dropped_changes_nothing() {
+fn a_swap_needs_an_average_and_a_dropped_encoder_changes_nothing() {
     let (x, g) = (gpu().vector(&[1.0f32; 9]).unwrap(), gpu().vector(&[1.0f32; 9]).unwrap());
     assert_refused(gpu().optimizer(adam(), &x, &g).unwrap().swap_in_average(), &["Config::average"]);
 
     let params = Params::vector(9);
     let mut adam = Optimizer::new(gpu().device(), Config::new(adam()).average(0.5), &params).unwrap();
     let tensors = adam.bind(params.ids().map(|id| (id, &x, &g))).unwrap();
-    gpu().submit(|encoder| (0..2).try_for_each(|_| adam.step(encoder, &tensors))).unwrap();
-    adam.swap_in_average(&mut gpu().device().create_command_encoder(&Default::default()), &tensors).unwrap();
+    let (id, dropped) =
+        (params.id("x").unwrap(), || gpu().device().create_command_encoder(&Default::default()));
+    adam.step(&mut dropped(), &tensors).unwrap();
+    assert_refused(adam.average(id), &["not started"]);
+    gpu().submit(|encoder| adam.step(encoder, &tensors)).unwrap();
+    adam.swap_in_average(&mut dropped(), &tensors).unwrap();
+    gpu().submit(|encoder| adam.step(encoder, &tensors)).unwrap();
+
+    gpu().submit(|encoder| adam.swap_in_average(encoder, &tensors)).unwrap();
+    adam.swap_out_average(&mut dropped(), &tensors).unwrap();
+    assert_refused(gpu().submit(|encoder| adam.step(encoder, &tensors)), &["swap_out_average"]);
+    assert_close(&x.to_vec::<f32>().unwrap(), &[0.85; 9], 1e-6);
     gpu().submit(|encoder| adam.swap_out_average(encoder, &tensors)).unwrap();
     assert_close(&x.to_vec::<f32>().unwrap(), &[0.8; 9], 1e-6);
+}
+
+#[test]
+fn a_swap_leaves_a_mask_of_infinities_in_place() {
+    for dtype in [Dtype::F32, Dtype::Bf16, Dtype::F16] {
+        for mut pair in Pair::each(dtype, StateFormat::Full, 3) {
+            for weights in [[f32::NEG_INFINITY, 2.0, 2.0], [f32::NEG_INFINITY, f32::NEG_INFINITY, 4.0]] {
+                pair.set(0, &weights);
+                pair.step(&[None]);
+            }
+            let before = (pair.bytes(0), pair.average(0).unwrap()[1..].to_vec());
+            pair.swap(true);
+            assert_eq!(pair.weights(0), [f32::NEG_INFINITY, f32::NEG_INFINITY, 3.0]);
+            pair.swap(false);
+            assert_eq!((pair.bytes(0), pair.average(0).unwrap()[1..].to_vec()), before);
+        }
+    }
 }

@@ -33,6 +33,33 @@ fn a_dynamic_scale_stops_at_its_floor_and_skips_in_a_row_are_reported() {
     }
 }
 
+#[test]
+fn a_scale_below_a_new_floor_is_lifted() {
+    let (params, [x, g]) = (Params::vector(1), [(); 2].map(|()| gpu().zeros(1, Dtype::F32).unwrap()));
+    let config =
+        scaled(LossScale::Dynamic { initial: 256.0, growth: 2.0, backoff: 1.0 / 256.0, interval: 100 });
+    let (mut sgd, mut guard) = (
+        Optimizer::new(gpu().device(), descent(), &params).unwrap(),
+        Guard::new(gpu().device(), config).unwrap(),
+    );
+    let (tensors, mut on_cpu) =
+        (sgd.bind(params.ids().map(|id| (id, &x, &g))).unwrap(), cpu::Guard::new(config).unwrap());
+    let mut cpu_sgd = cpu::Optimizer::new(descent(), &params).unwrap();
+    for (floor, gradient) in [(1.0, f32::NAN), (128.0, 1.0)] {
+        (guard.config_mut().min_loss_scale, on_cpu.config_mut().min_loss_scale) = (floor, floor);
+        g.fill(gradient)
+            .and_then(|()| gpu().submit(|encoder| guard.step(encoder, [sgd.on(&tensors)?])))
+            .unwrap();
+        let (mut x, g) = ([0.0f32], [gradient]);
+        on_cpu
+            .step([cpu_sgd
+                .on([(params.id("x").unwrap(), x.as_mut_slice().into(), g.as_slice().into())])
+                .unwrap()])
+            .unwrap();
+        assert_eq!([contents(gpu(), guard.loss_scale())[0], on_cpu.loss_scale()], [floor as f32; 2]);
+    }
+}
+
 /// Each setting, and the scale of the step after it. Scales double at every step while they are dynamic.
 fn changes() -> [(LossScale, f32); 7] {
     let dynamic = |initial, backoff| LossScale::Dynamic { initial, growth: 2.0, backoff, interval: 1 };
@@ -182,6 +209,8 @@ fn each_tensors_norm_comes_from_the_guards_pass() {
                 .unwrap();
             gpu.submit(|encoder| guard.step(encoder, [sgd.on(&tensors)?])).unwrap();
             check(gpu.submit(|encoder| sgd.gradient_norms(encoder, &tensors)).unwrap().wait().unwrap());
+            gpu.submit(|encoder| guard.measure(encoder, [sgd.on(&tensors)?])).unwrap().wait().unwrap();
+            assert_refused(gpu.submit(|encoder| sgd.gradient_norms(encoder, &tensors)), &["guard"]);
             gpu.submit(|encoder| sgd.step(encoder, &tensors)).unwrap();
             assert_refused(
                 gpu.submit(|encoder| sgd.gradient_norms(encoder, &tensors)),
