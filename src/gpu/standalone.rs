@@ -1,4 +1,5 @@
 //! The crate opens the device and owns the buffers.
+use std::sync::{Mutex, PoisonError};
 
 use wgpu::{Adapter, BufferSlice, BufferUsages, CommandEncoder, Device, Instance, Queue};
 
@@ -51,6 +52,14 @@ fn instance() -> Result<Instance> {
     Ok(new())
 }
 
+/// All of GL's adapters share one context, and wgpu 30 panics if two threads make or drop them at once.
+/// A search does both, and natively it is over by the time that it returns its future.
+fn alone<T>(work: impl FnOnce() -> T) -> T {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    work()
+}
+
 impl Gpu {
     /// Opens the fastest adapter with all its limits. `WGPU_BACKEND` narrows the choice.
     pub async fn new_async() -> Result<Self> {
@@ -58,8 +67,8 @@ impl Gpu {
             power_preference: wgpu::PowerPreference::HighPerformance,
             ..Default::default()
         };
-        let adapter = instance()?
-            .request_adapter(&options)
+        let instance = instance()?;
+        let adapter = alone(|| instance.request_adapter(&options))
             .await
             .map_err(|error| Error::NoAdapter(format!("was found ({error})")))?;
         Self::open_async(&adapter, adapter.limits()).await
@@ -67,7 +76,15 @@ impl Gpu {
 
     /// Every adapter on this machine.
     pub async fn adapters_async() -> Result<Vec<Adapter>> {
-        Ok(instance()?.enumerate_adapters(wgpu::Backends::all()).await)
+        let instance = instance()?;
+        let adapters = alone(|| instance.enumerate_adapters(wgpu::Backends::all())).await;
+        // The latest stay alive here, so that the caller can drop them while another thread searches.
+        #[cfg(not(target_family = "wasm"))]
+        {
+            static LATEST: Mutex<Vec<Adapter>> = Mutex::new(Vec::new());
+            alone(|| LATEST.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&adapters));
+        }
+        Ok(adapters)
     }
 
     /// Opens `adapter` with `limits`, and with timestamp queries if it has them.
@@ -265,6 +282,14 @@ impl<R: Rule> VectorOptimizer<R> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn threads_open_gpus_at_once() {
+        let open = || super::Gpu::new().unwrap().vector(&[1.0f32]).unwrap().to_vec::<f32>().unwrap();
+        for thread in [(); 8].map(|()| std::thread::spawn(open)) {
+            assert_eq!(thread.join().unwrap(), [1.0]);
+        }
+    }
+
     /// Only hardware has a budget to pass, so this checks what wgpu is told.
     #[test]
     fn memory_over_the_budget_is_refused_and_does_not_lose_the_device() {
