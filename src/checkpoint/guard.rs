@@ -52,9 +52,7 @@ impl<'a> GuardState<'a> {
             ));
         }
         in_range("loss_scale", loss_scale.into(), SCALES)?;
-        let mut scaler = self.place.read().await?;
-        (scaler.loss_scale, scaler.clean_steps) = (loss_scale, clean_steps);
-        self.place.write(scaler).await
+        self.place.write(Scaler { loss_scale, clean_steps }).await
     }
 
     blocking! {

@@ -127,9 +127,7 @@ impl<R: Rule> Optimizer<R> {
         &mut self,
         weights: impl IntoIterator<Item = (ParamId, Weights<'w>)>,
     ) -> Result<()> {
-        self.plan.require_average()?;
-        let weights = self.checked(weights)?;
-        self.stashes.swap(&self.plan, &mut self.memory, weights, true)
+        self.swap(weights, true)
     }
 
     /// Undoes [`swap_in_average`](Self::swap_in_average), to the bit.
@@ -137,9 +135,17 @@ impl<R: Rule> Optimizer<R> {
         &mut self,
         weights: impl IntoIterator<Item = (ParamId, Weights<'w>)>,
     ) -> Result<()> {
+        self.swap(weights, false)
+    }
+
+    fn swap<'w>(
+        &mut self,
+        weights: impl IntoIterator<Item = (ParamId, Weights<'w>)>,
+        into: bool,
+    ) -> Result<()> {
         self.plan.require_average()?;
         let weights = self.checked(weights)?;
-        self.stashes.swap(&self.plan, &mut self.memory, weights, false)
+        self.stashes.swap(&self.plan, &mut self.memory, weights, into)
     }
 
     /// Access to the state, to read, write or put in a [`Checkpoint`](crate::Checkpoint).

@@ -63,13 +63,9 @@ impl Accumulator {
     ) -> Result<Sums> {
         let (engine, first) = (&self.engine, Pass::Accumulate { adds: false });
         let segments = Segments::new(engine, "sums", tensors)?;
-        let bind = |pass, absent| {
-            let own = segments.list.iter().copied().filter(|segment| segment.frozen == absent);
-            passes::bind(engine, pass, &segments.buffers, own, |class, chunk, number| {
-                engine.buffer(class, chunk, number)
-            })
-        };
-        let (present, absent) = (bind(first, false)?, bind(Pass::Zero, true)?);
+        let own = |class, chunk, number| engine.buffer(class, chunk, number);
+        let present = passes::bind(engine, first, &segments.buffers, segments.stepped(), own)?;
+        let absent = passes::bind(engine, Pass::Zero, &segments.buffers, segments.frozen(), own)?;
         let starts = present.iter().chain(&absent).map(|bound| bound.compile(engine, bound.variant.pass));
         let adds = present.iter().map(|bound| bound.compile(engine, Pass::Accumulate { adds: true }));
         Ok(Sums {

@@ -39,11 +39,10 @@ pub(super) struct Prepare {
 impl Binding {
     pub(super) fn new(engine: &Engine, segments: Segments) -> Result<Self> {
         let own = |class, chunk, number| engine.buffer(class, chunk, number);
-        let of = |frozen| segments.list.iter().copied().filter(move |segment| segment.frozen == frozen);
         let mut steps =
-            passes::bind(engine, Pass::Step { clamps: false }, &segments.buffers, of(false), own)?;
+            passes::bind(engine, Pass::Step { clamps: false }, &segments.buffers, segments.stepped(), own)?;
         if engine.plan.averaged {
-            steps.extend(passes::bind(engine, Pass::Follow, &segments.buffers, of(true), own)?);
+            steps.extend(passes::bind(engine, Pass::Follow, &segments.buffers, segments.frozen(), own)?);
         }
         Ok(Self {
             serial: next_serial(),

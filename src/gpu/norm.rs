@@ -26,11 +26,11 @@ pub(super) struct Norm {
 impl Norm {
     pub fn new(engine: &Engine, segments: &Segments) -> Result<Self> {
         let (mut shares, mut placed, mut count) = (Vec::new(), Vec::new(), 0);
-        let mut rest = segments.list.iter().filter(|segment| !segment.frozen).peekable();
+        let mut rest = segments.stepped().peekable();
         for &(tensor, _) in segments.tensors.iter().filter(|(_, frozen)| !frozen) {
             let start = count;
             while let Some(segment) = rest.next_if(|segment| segment.tensor == tensor) {
-                placed.push(Segment { own_at: count, ..*segment });
+                placed.push(Segment { own_at: count, ..segment });
                 count += segment
                     .len
                     .div_ceil(engine.classes[segment.class].kernels.workgroup_elements(Pass::Norm));

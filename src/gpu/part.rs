@@ -63,8 +63,8 @@ pub(super) fn check_apart(parts: &[Part<'_>]) -> Result<()> {
     let (mut buffers, mut uses) = (Numbering::default(), Vec::new());
     for Part { engine, binding, .. } in parts {
         let numbers: Vec<_> = binding.segments.buffers.iter().map(|buffer| buffers.of(buffer)).collect();
-        let stepped = binding.segments.list.iter().filter(|segment| !segment.frozen);
-        for mut used in stepped.flat_map(|segment| Use::of(segment, &engine.plan.params)) {
+        for mut used in binding.segments.stepped().flat_map(|segment| Use::of(&segment, &engine.plan.params))
+        {
             used.span.buffer = numbers[used.span.buffer];
             uses.push(used);
         }

@@ -79,6 +79,15 @@ impl Segments {
         overlaps::check(uses, role, "; give them bytes of their own")?;
         Ok(Self { buffers: buffers.1, tensors, list })
     }
+
+    /// Those of the tensors that have a gradient.
+    pub fn stepped(&self) -> impl Iterator<Item = Segment> {
+        self.list.iter().copied().filter(|segment| !segment.frozen)
+    }
+
+    pub fn frozen(&self) -> impl Iterator<Item = Segment> {
+        self.list.iter().copied().filter(|segment| segment.frozen)
+    }
 }
 
 /// The most elements from the start of these slices that one dispatch can bind.
